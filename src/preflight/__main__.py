@@ -1,0 +1,3 @@
+from preflight.cli.app import main
+
+main()

@@ -1,0 +1,108 @@
+"""The first Python on a node, passed with -c: unpack the agent unless it is cached, then become it.
+
+Old interpreters must get as far as saying their version, so this file has no syntax newer than Python 3.5's.
+"""
+
+import sys
+
+if sys.path[0] == "":
+    del sys.path[0]  # a stray json.py in the working directory must not be imported
+
+import json
+import os
+import signal
+import zlib
+
+MARK = "preflight-bootstrap:"
+DEADLINE_SECONDS = 120
+SEAL = "seal"
+
+
+def say(word: str) -> None:
+    # The line break ends whatever a login banner left unfinished.
+    os.write(1, ("\n" + MARK + word + "\n").encode())
+
+
+def checksum(folder: str) -> str:
+    total = 0
+    for parent, _, names in sorted(os.walk(folder)):
+        for name in sorted(set(names) - {SEAL}):
+            with open(os.path.join(parent, name), "rb") as file:
+                total = zlib.crc32(name.encode() + file.read(), total)
+    return str(total)
+
+
+def is_private(folder: str) -> bool:
+    status = os.stat(folder)
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def is_whole(folder: str) -> bool:
+    try:
+        with open(os.path.join(folder, SEAL), "rb") as seal:
+            sealed = seal.read().decode(errors="replace")
+        return is_private(os.path.dirname(folder)) and is_private(folder) and sealed == checksum(folder)
+    except OSError:
+        return False
+
+
+def unpack(archive: bytes, parent: "str | None") -> str:
+    import compileall
+    import io
+    import shutil
+    import tempfile
+    import zipfile
+
+    folder = tempfile.mkdtemp(prefix="preflight-", dir=parent)
+    try:
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+        compileall.compile_dir(folder, quiet=2)
+        with open(os.path.join(folder, SEAL), "w") as seal:
+            seal.write(checksum(folder))
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def install(archive: bytes, cached: str) -> str:
+    """Return the agent's folder: `cached`, or a temporary one if that can't be had."""
+    import shutil
+
+    cache = os.path.dirname(cached)
+    try:
+        os.makedirs(cache, mode=0o700, exist_ok=True)
+        if not is_private(cache):
+            raise PermissionError(cache)
+        fresh = unpack(archive, cache)
+    except OSError:
+        return unpack(archive, None)
+    try:
+        if os.path.exists(cached) and not is_whole(cached):
+            os.rename(cached, fresh + ".damaged")
+            shutil.rmtree(fresh + ".damaged", ignore_errors=True)
+        os.rename(fresh, cached)
+    except OSError:
+        return fresh  # another node that shares this home was first
+    return cached
+
+
+def main() -> None:
+    signal.alarm(DEADLINE_SECONDS)
+    say("python {}.{}".format(*sys.version_info))
+    order = json.loads(sys.stdin.buffer.readline().decode())
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if not os.path.isabs(cache):
+        cache = os.devnull  # no home
+    folder = cached = os.path.join(cache, "preflight", order["digest"] + "-" + str(sys.implementation.cache_tag))
+    if not is_whole(cached):
+        say("send")
+        size = int(sys.stdin.buffer.readline())
+        folder = install(sys.stdin.buffer.read(size), cached)
+    # A new process, because the loader reads LD_LIBRARY_PATH only once. -S keeps the job's packages out of it.
+    command = [sys.executable, "-S", "-B", folder, "cached" if folder == cached else "temporary"]
+    os.execve(sys.executable, command, dict(os.environ, **order["env"]))
+
+
+if __name__ == "__main__":
+    main()

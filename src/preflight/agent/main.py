@@ -1,0 +1,65 @@
+"""The agent's life: answer the coordinator until it goes away, then leave nothing behind."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import traceback
+from typing import Any, Awaitable, Callable, NoReturn
+
+from . import children, survey, tcp
+from .bootstrap import say
+from .ranks.relay import Relay
+from .records import network, node, ranks, rdma
+from .records.wire import HEARTBEAT, HEARTBEAT_SECONDS
+from .serving import serve
+
+# A coordinator that is killed closes our input. This is for one that loses power or its network.
+_ORPHANED_AFTER_SECONDS = 60
+
+
+def main(folder: str) -> NoReturn:
+    def leave(status: int) -> NoReturn:
+        children.end_all()
+        if "temporary" in sys.argv[1:]:
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(status)
+
+    for number in children.FATAL_SIGNALS:
+        signal.signal(number, lambda received, _: leave(128 + received))
+    children.adopt_orphans()
+    say("ready")
+    replies_fd = os.dup(1)
+    os.dup2(2, 1)  # whatever prints must not land among the replies
+    try:
+        asyncio.new_event_loop().run_until_complete(_answer(folder, replies_fd))
+    except Exception:
+        traceback.print_exc()
+        leave(1)
+    leave(0)
+
+
+async def _answer(folder: str, replies_fd: int) -> None:
+    listeners = tcp.Listeners()
+    relay = Relay(folder)
+    handlers: dict[type, Callable[[Any], Awaitable[object]]] = {
+        node.TakeSurvey: survey.take,
+        node.AskNccl: survey.ask_nccl,
+        rdma.Register: survey.register,
+        network.Resolve: survey.resolve,
+        network.Listen: listeners.open,
+        network.StopListening: listeners.close,
+        network.Dial: tcp.dial,
+        network.MeasureRate: tcp.measure_rate,
+        ranks.ImportTorch: relay.import_torch,
+        ranks.OpenStore: relay.ask,
+        ranks.RunRanks: relay.ask,
+        ranks.EndRound: relay.ask,
+    }
+    serving = asyncio.ensure_future(serve(handlers, replies_fd, lambda: signal.alarm(_ORPHANED_AFTER_SECONDS)))
+    while not (await asyncio.wait([serving], timeout=HEARTBEAT_SECONDS))[0]:
+        children.write_all(replies_fd, HEARTBEAT)
+    serving.result()

@@ -1,0 +1,1 @@
+"""Probes read one part of a node. Each runs in a child process that can be abandoned."""

@@ -1,0 +1,40 @@
+"""Who and where the agent is."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import socket
+import sys
+from typing import Iterator
+
+from ..records.node import Context
+from . import sysfs
+
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+_CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "ENROOT_PID", "APPTAINER_CONTAINER")
+
+
+def identity() -> str:
+    parts = (socket.gethostname(), sysfs.text("/proc/sys/kernel/random/boot_id"), sysfs.link_name("/proc/self/ns/net"))
+    return "/".join(part or "" for part in parts)
+
+
+def read() -> Iterator[Context]:
+    uid = os.geteuid()
+    context = Context(
+        hostname=socket.gethostname(),
+        identity=identity(),
+        user=f"uid {uid}",
+        uid=uid,
+        python=sys.executable,
+        python_version=sys.version.split()[0],
+        container=any(map(os.path.exists, _CONTAINER_FILES)) or any(name in os.environ for name in _CONTAINER_VARIABLES),
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
+    )
+    yield context  # the user's name may need a directory server
+    try:
+        context.user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return
+    yield context

@@ -1,0 +1,34 @@
+"""Reading /sys and /proc, where any file may be missing or fail when it is read."""
+
+from __future__ import annotations
+
+import os
+
+
+def text(*parts: str) -> str | None:
+    try:
+        with open(os.path.join(*parts), errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return None
+
+
+def integer(*parts: str) -> int | None:
+    try:
+        return int(text(*parts) or "")
+    except ValueError:
+        return None
+
+
+def names(*parts: str) -> list[str]:
+    try:
+        return sorted(os.listdir(os.path.join(*parts)))
+    except OSError:
+        return []
+
+
+def link_name(*parts: str) -> str | None:
+    try:
+        return os.path.basename(os.readlink(os.path.join(*parts)))
+    except OSError:
+        return None

@@ -1,0 +1,106 @@
+"""What a forked rank does. It yields its state before every step that might never return."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+from datetime import timedelta
+from typing import Any, Iterator
+
+from ..children import describe
+from ..records.ranks import SWITCHES, Rank, RunRanks, Stage
+from ..records.wire import Trouble
+from .workload import Workload, WrongResult, matrix_product
+
+_TORCH_TIMEOUT = timedelta(hours=1)  # ours come first, and unlike torch's they can't be overrun
+
+
+def patience(plan: RunRanks, stage: Stage) -> float:
+    if stage == "waiting":
+        return 3 * plan.startup_seconds  # the rank that is late must reach its own deadline first
+    return plan.collective_seconds if stage == "bandwidth" else plan.startup_seconds
+
+
+def host_store() -> Iterator[int]:
+    import torch.distributed as dist
+
+    store = dist.TCPStore("localhost", 0, is_master=True, timeout=_TORCH_TIMEOUT, wait_for_workers=False)
+    yield store.port
+    _stay()
+
+
+def run(plan: RunRanks, state: Rank) -> Iterator[Rank]:
+    try:
+        for state.stage in _steps(plan, state):
+            yield state
+    except WrongResult as error:
+        state.wrong = str(error)
+    except Exception as error:
+        state.trouble = Trouble("error", describe(error))
+    ctypes.CDLL(None).fflush(None)
+    yield state
+    _stay()
+
+
+def _stay() -> None:
+    while True:
+        signal.pause()
+
+
+def _steps(plan: RunRanks, state: Rank) -> Iterator[Stage]:
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(_environment(plan, state))
+    device = torch.device("cpu")
+    if plan.backend == "nccl":
+        yield "cuda"
+        torch.cuda.set_device(state.local_rank)
+        device = torch.device("cuda", state.local_rank)
+    state.work_seconds, state.work_correct = matrix_product(device)
+
+    yield "rendezvous"
+    store = dist.TCPStore(plan.store_ip, plan.store_port, is_master=False, timeout=_TORCH_TIMEOUT)
+    yield "waiting"
+    _meet(store, plan.world_size)
+    yield "init"
+    dist.init_process_group(
+        plan.backend, store=store, rank=state.rank, world_size=plan.world_size, timeout=_TORCH_TIMEOUT
+    )
+
+    workload = Workload(state.rank, plan.world_size, device)
+    state.operation = "all-reduce"
+    yield "first collective"
+    workload.all_reduce()
+    for state.operation, collective in workload.other_collectives().items():
+        yield "collectives"
+        if workload.attempt(collective):
+            state.collectives.append(state.operation)
+    state.operation = "all-reduce"
+    yield "bandwidth"
+    for timing in workload.timed_all_reduces(plan.sizes):
+        state.timings.append(timing)
+        yield "bandwidth"
+    state.operation = None
+    yield "done"
+
+
+def _environment(plan: RunRanks, state: Rank) -> dict[str, str]:
+    env = {"RANK": str(state.rank), "LOCAL_RANK": str(state.local_rank), "WORLD_SIZE": str(plan.world_size)}
+    if plan.backend == "nccl":
+        env.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE="")
+    else:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # Gloo's barrier would start CUDA
+    if plan.gloo_interface:
+        env["GLOO_SOCKET_IFNAME"] = plan.gloo_interface
+    if plan.switch and plan.switch in SWITCHES:
+        name, _, value = plan.switch.partition("=")
+        env[name] = value
+    return env
+
+
+def _meet(store: Any, world_size: int) -> None:
+    if store.add("preflight/arrived", 1) == world_size:
+        store.set("preflight/everyone", "here")
+    store.wait(["preflight/everyone"])

@@ -1,0 +1,93 @@
+"""A node's addresses and names, and TCP connections between nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .wire import Record
+
+DialOutcome = Literal["ok", "timeout", "refused", "unreachable", "silent", "wrong-peer"]
+
+
+@dataclass
+class Address(Record):
+    interface: str
+    ip: str
+    prefix: int
+    scope: int = 0  # of a link-local IPv6 address
+    running: bool = True
+
+
+@dataclass
+class Interface(Record):
+    mtu: int | None = None
+    megabits: int | None = None
+    physical: bool = False
+
+
+@dataclass
+class Network(Record):
+    addresses: list[Address]  # in getifaddrs order, which decides NCCL's choice
+    interfaces: dict[str, Interface]
+    ephemeral_ports: str | None = None
+
+
+@dataclass
+class OwnName(Record):
+    """What the node's host name resolves to, on the node itself."""
+
+    ips: list[str]
+    bindable_ip: str | None
+
+
+@dataclass
+class Resolve(Record):
+    name: str
+
+
+@dataclass
+class Listen(Record):
+    """Answer on every address. Port 0 takes an ephemeral one."""
+
+    port: int = 0
+
+
+@dataclass
+class Listening(Record):
+    port: int
+    error: str | None = None
+    holder: str | None = None
+
+
+@dataclass
+class StopListening(Record):
+    port: int
+
+
+@dataclass
+class Endpoint(Record):
+    ip: str
+    port: int
+    identity: str  # of the machine that should answer
+    scope: int = 0
+
+
+@dataclass
+class Dial(Record):
+    endpoints: list[Endpoint]
+    seconds: float
+    full_size: bool = False
+
+
+@dataclass
+class DialResult(Record):
+    outcome: DialOutcome
+    milliseconds: float | None = None
+    segment_bytes: int | None = None
+    full_size_arrived: bool | None = None
+
+
+@dataclass
+class MeasureRate(Record):
+    endpoint: Endpoint

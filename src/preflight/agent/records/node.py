@@ -1,0 +1,108 @@
+"""The survey of a node: everything that can be read without involving another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .gpu import GpuBus, Nvml
+from .network import Network, OwnName
+from .rdma import Adapter, Verbs
+from .wire import Record, Trouble
+
+_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "OMPI_MCA_", "UCX_", "FI_", "MASTER_")
+_RECORDED_NAMES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def is_recorded(variable: str) -> bool:
+    """Other variables may hold secrets, so they never enter a report."""
+    return variable.startswith(_RECORDED_PREFIXES) or variable in _RECORDED_NAMES
+
+
+@dataclass
+class Context(Record):
+    """Who and where the agent was. Limits and devices hold for this context only."""
+
+    hostname: str
+    identity: str  # equal for two agents that share a kernel, a network stack and a name
+    user: str
+    uid: int
+    python: str
+    python_version: str
+    container: bool = False
+    slurm_job: str | None = None
+
+
+@dataclass
+class Limit(Record):
+    """None is unlimited."""
+
+    soft: int | None
+    hard: int | None
+
+
+@dataclass
+class Space(Record):
+    total_bytes: int
+    free_bytes: int
+    writable: bool = True
+
+
+@dataclass
+class Host(Record):
+    memlock: Limit
+    memlock_exempt: bool
+    shm: Space | None
+
+
+@dataclass
+class ConfFile(Record):
+    path: str
+    lines: list[str]  # as written; lines about other variables are blanked
+
+
+@dataclass
+class NcclFiles(Record):
+    """Which of these NCCL reads depends on its version."""
+
+    named: ConfFile | None = None  # NCCL_CONF_FILE
+    passwd_home: ConfFile | None = None
+    env_home: ConfFile | None = None
+    system: ConfFile | None = None
+
+
+@dataclass
+class NcclLibrary(Record):
+    """What the job's own libnccl said. No path means that there is none to ask."""
+
+    path: str | None = None
+    version: int | None = None  # 22707 is 2.27.7
+    result: int | None = None
+    interface: str | None = None
+    ip: str | None = None
+
+
+@dataclass
+class AskNccl(Record):
+    pass
+
+
+@dataclass
+class TakeSurvey(Record):
+    probes: list[str]
+
+
+@dataclass
+class Survey(Record):
+    """A part is None when its probe wasn't asked for, or is in `troubles` under the same name."""
+
+    context: Context | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    nccl_files: NcclFiles | None = None
+    network: Network | None = None
+    own_name: OwnName | None = None
+    host: Host | None = None
+    gpu_bus: GpuBus | None = None
+    nvml: Nvml | None = None
+    adapters: list[Adapter] | None = None
+    verbs: Verbs | None = None
+    troubles: dict[str, Trouble] = field(default_factory=dict)

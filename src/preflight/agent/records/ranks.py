@@ -1,0 +1,88 @@
+"""One round of the all-reduce, as a node sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .wire import Record, Trouble
+
+# In order. A rank is `waiting` once it has reached the store, until every other has.
+Stage = Literal[
+    "import", "cuda", "rendezvous", "waiting", "init", "first collective", "collectives", "bandwidth", "done"
+]
+
+
+@dataclass
+class ImportTorch(Record):
+    pass
+
+
+@dataclass
+class Torch(Record):
+    error: str | None = None
+    version: str | None = None
+    cuda: str | None = None  # the CUDA release that it was built for
+    backends: list[str] = field(default_factory=list)
+
+
+@dataclass
+class OpenStore(Record):
+    """Start the store where a round's ranks meet. The answer is its port."""
+
+    round: int
+    seconds: float
+
+
+@dataclass
+class RunRanks(Record):
+    round: int
+    backend: str
+    store_ip: str
+    store_port: int
+    world_size: int
+    first_rank: int
+    local_ranks: list[int]
+    startup_seconds: float
+    collective_seconds: float
+    sizes: list[int]  # of the timed all-reduces, in bytes
+    gloo_interface: str | None = None
+    switch: str | None = None  # a key of SWITCHES
+
+
+# What NCCL's maintainers ask people to turn off, one at a time, with the path that each avoids. Narrowest first.
+SWITCHES = {
+    "NCCL_NVLS_ENABLE=0": "NVLink SHARP",
+    "NCCL_NET_GDR_LEVEL=LOC": "GPUDirect RDMA",
+    "NCCL_P2P_DISABLE=1": "peer-to-peer access between GPUs",
+    "NCCL_SHM_DISABLE=1": "shared memory",
+    "NCCL_IB_DISABLE=1": "InfiniBand or RoCE",
+}
+
+
+@dataclass
+class EndRound(Record):
+    round: int
+
+
+@dataclass
+class Timing(Record):
+    size: int
+    seconds: float
+
+
+@dataclass
+class Rank(Record):
+    rank: int
+    local_rank: int
+    stage: Stage = "import"
+    operation: str | None = None  # the collective that is under way
+    trouble: Trouble | None = None
+    wrong: str | None = None  # how a collective's result differed from the right one
+    collectives: list[str] = field(default_factory=list)  # those that gave the right result
+    timings: list[Timing] = field(default_factory=list)
+    work_seconds: float | None = None  # a matrix product, which involves no other rank
+    work_correct: bool | None = None
+    network: str | None = None  # the one NCCL says it uses
+    warnings: list[str] = field(default_factory=list)  # NCCL's first
+    output: list[str] = field(default_factory=list)  # the last lines of a rank that crashed

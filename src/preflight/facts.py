@@ -1,0 +1,103 @@
+"""Everything that a run observed. Rules see this and the job, and nothing else."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from preflight.agent.records.network import DialOutcome, Listening
+from preflight.agent.records.node import NcclLibrary, Survey
+from preflight.agent.records.ranks import Rank, Torch
+from preflight.agent.records.rdma import Registration
+from preflight.job.spec import Backend
+
+LoginFault = Literal["name", "refused", "timeout", "key", "host-key-unknown", "host-key-changed", "jump", "login"]
+AgentFault = Literal["setup", "no-python", "old-python", "start", "garbage", "died", "frozen"]
+
+
+class Failure(Struct):
+    """Why a node has no agent, or no longer has one."""
+
+    kind: LoginFault | AgentFault
+    detail: str
+    fix: str = ""  # where only the transport knows it
+
+
+@dataclass
+class NodeFacts(Survey):
+    transport: str = ""
+    reached: bool = False
+    started: bool = False
+    failure: Failure | None = None
+    nccl: NcclLibrary | None = None
+    registrations: list[Registration] | None = None
+    torch: Torch | None = None
+
+
+class Connection(Struct, omit_defaults=True):
+    source: str
+    target: str
+    ip: str
+    outcome: DialOutcome
+    milliseconds: float | None = None
+    segment_bytes: int | None = None
+    full_size_arrived: bool | None = None
+
+
+class Transfer(Struct):
+    source: str
+    target: str
+    bytes_per_second: float
+    alone: bool = False  # measured again, with nothing else under way
+
+
+class Rendezvous(Struct):
+    """The master listened on its port, and the others dialled it."""
+
+    master: str
+    address: str
+    listening: Listening
+    outcomes: dict[str, DialOutcome | Literal["unresolved"]] = {}
+    resolved: dict[str, list[str]] = {}
+
+
+# whole: every node that might run the job. The others are steps of isolation.
+Purpose = Literal["whole", "alone", "pair", "search", "gpu", "switch"]
+
+
+class Round(Struct):
+    """One all-reduce over one group of nodes."""
+
+    purpose: Purpose
+    backend: Backend
+    ranks: dict[str, list[Rank]]  # by host; empty for one that gave no answer
+    seconds: float = 0.0
+    switch: str | None = None
+    errors: dict[str, str] = {}  # by host: why it gave no answer
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(self.ranks)
+
+    @property
+    def all_ranks(self) -> list[Rank]:
+        return [rank for ranks in self.ranks.values() for rank in ranks]
+
+    @property
+    def passed(self) -> bool:
+        return all(self.ranks.values()) and all(rank.stage == "done" for rank in self.all_ranks)
+
+
+class Measurements(Struct):
+    """What involved more than one node. Of two connections to one address, the later counts."""
+
+    connections: list[Connection] = []
+    transfers: list[Transfer] = []
+    rendezvous: list[Rendezvous] = []
+    rounds: list[Round] = []
+    timed_out: bool = False
+
+
+class Facts(Struct):
+    nodes: dict[str, NodeFacts]
+    measurements: Measurements

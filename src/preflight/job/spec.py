@@ -1,0 +1,58 @@
+"""The job to be checked, and how to reach its nodes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from preflight.job.environment import Variable
+from preflight.job.hosts import Host
+
+Backend = Literal["nccl", "gloo"]
+BackendChoice = Literal["auto", "nccl", "gloo"]
+SmokeChoice = Literal["auto", "nccl", "gloo", "off"]
+TransportChoice = Literal["auto", "local", "ssh"]
+HostKeyPolicy = Literal["strict", "accept-new", "off"]
+
+DEFAULT_MASTER_PORT = 29500
+
+
+class Job(Struct, kw_only=True):
+    """Everything that a verdict depends on besides the facts. It is saved in the report, so it holds no secret."""
+
+    hosts: list[str]
+    env: dict[str, Variable] = {}
+    nproc_per_node: int | None = None
+    master_addr: str | None = None
+    master_port: int = DEFAULT_MASTER_PORT
+    backend: BackendChoice = "auto"
+    smoke: SmokeChoice = "auto"
+    sweep: bool = False
+    min_busbw: float | None = None
+    gpus: int | None = None
+    only: list[str] = []
+    skip: list[str] = []
+    need: int | None = None
+    strict: bool = False
+    timeout: float | None = None
+
+    def selects(self, check: str) -> bool:
+        names = {check, check.partition(".")[0]}
+        return "node" in names or (names.isdisjoint(self.skip) and not (self.only and names.isdisjoint(self.only)))
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the agent gets onto the nodes. Never saved: commands and variables may hold secrets."""
+
+    hosts: list[Host]
+    transport: Literal["local", "ssh", "via"]
+    via: list[str] = field(default_factory=list)
+    ssh_config: Path | None = None
+    identity: Path | None = None
+    jump: str | None = None
+    host_keys: HostKeyPolicy | None = None
+    python: str | None = None
+    setup: str | None = None
+    env: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""How NCCL, CUDA and Gloo choose, and what a pattern of failures says about its cause."""

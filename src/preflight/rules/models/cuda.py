@@ -1,0 +1,62 @@
+"""Which GPUs CUDA_VISIBLE_DEVICES leaves, and in what order."""
+
+import re
+from dataclasses import dataclass
+
+from preflight.agent.records.gpu import Gpu
+
+# The oldest driver that runs each major release of CUDA.
+OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
+
+
+@dataclass(frozen=True)
+class Device:
+    gpu: Gpu
+    uuid: str | None  # a MIG instance's own, else the GPU's
+
+
+@dataclass(frozen=True)
+class Visibility:
+    devices: tuple[Device, ...]  # by CUDA index
+    ignored: str | None = None  # the first entry that names no GPU; CUDA silently drops it and all after it
+    repeated: str | None = None
+
+
+def visible(value: str | None, gpus: list[Gpu]) -> Visibility:
+    """As torch reads it, which imitates the driver. Indices are taken to be in NVML's order."""
+    whole = [Device(gpu, gpu.uuid) for gpu in gpus]
+    if value is None:
+        return Visibility(tuple(whole))
+    by_uuid = value.startswith(("GPU-", "MIG-"))
+    entries = value.split(",")
+    keys: list[str | int] = []
+    for entry in entries:
+        key = (entry if entry.startswith(value[:4]) else None) if by_uuid else _index(entry)
+        if key is None:
+            break
+        if key in keys:
+            return Visibility((), repeated=entry.strip())
+        keys.append(key)
+
+    instances = [Device(gpu, uuid) for gpu in gpus for uuid in gpu.mig_uuids]
+    devices: list[Device] = []
+    for key in keys:
+        matches = whole[key : key + 1] if isinstance(key, int) else _by_uuid(key, whole, instances)
+        if len(matches) != 1:
+            break
+        if matches[0] in devices and "/" not in str(key):
+            return Visibility((), repeated=str(key))
+        devices.append(matches[0])
+    rest = entries[len(devices) :]
+    return Visibility(tuple(devices), ignored=rest[0] if "".join(rest).strip() else None)
+
+
+def _index(entry: str) -> int | None:
+    number = re.match(r"[+-]?[0-9]{1,9}", entry.strip())
+    return int(number[0]) if number and int(number[0]) >= 0 else None
+
+
+def _by_uuid(entry: str, whole: list[Device], instances: list[Device]) -> list[Device]:
+    if entry.startswith("MIG-GPU-"):  # before R470: MIG-<GPU's UUID>/<GPU instance>/<compute instance>
+        entry = entry.removeprefix("MIG-").partition("/")[0]
+    return [device for device in whole + instances if (device.uuid or "").startswith(entry)]

@@ -1,0 +1,50 @@
+"""The agent and its libraries as one archive, named by its content."""
+
+import functools
+import hashlib
+import importlib.util
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_LIBRARIES = ("pynvml", "ifaddr", "psutil")
+_MAIN = b"""\
+import sys
+folder = sys.path[0]
+sys.path.insert(1, folder + "/libraries")
+from preflight_agent.main import main
+main(folder)
+"""
+
+
+class Bundle:
+    def __init__(self) -> None:
+        self._files = {"__main__.py": _MAIN, **dict(_files_of("preflight.agent", "preflight_agent"))}
+        for library in _LIBRARIES:
+            self._files.update(_files_of(library, f"libraries/{library}"))
+        digest = hashlib.sha256()
+        for name, content in sorted(self._files.items()):
+            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+        self.digest = digest.hexdigest()[:24]
+
+    @functools.cached_property
+    def archive(self) -> bytes:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in self._files.items():
+                archive.writestr(name, content)
+        return buffer.getvalue()
+
+
+def _files_of(module: str, destination: str) -> Iterator[tuple[str, bytes]]:
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin, f"{module} is a dependency"
+    origin = Path(spec.origin)
+    if origin.name != "__init__.py":
+        yield f"{destination}.py", origin.read_bytes()
+        return
+    for path in sorted(origin.parent.rglob("*")):
+        relative = path.relative_to(origin.parent)
+        if path.suffix in (".py", ".so") and "tests" not in relative.parts:
+            yield f"{destination}/{relative.as_posix()}", path.read_bytes()

@@ -1,0 +1,60 @@
+"""What every transport provides."""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+from preflight.agent.records.wire import MAX_LINE_BYTES
+from preflight.facts import AgentFault, Failure, LoginFault
+from preflight.job.hosts import Host
+
+_KEPT_ERROR_BYTES = 4096
+
+
+class NodeError(Exception):
+    """This node has no agent, or no longer has one. The others carry on."""
+
+    def __init__(self, kind: LoginFault | AgentFault, detail: str, fix: str = "") -> None:
+        super().__init__(detail)
+        self.failure = Failure(kind, detail, fix)
+
+
+class Channel(ABC):
+    """A running `sh` on a node."""
+
+    def __init__(self) -> None:
+        self.output = asyncio.StreamReader(limit=MAX_LINE_BYTES)
+        self.finished = asyncio.Event()
+        self._errors = b""
+
+    @abstractmethod
+    def send(self, data: bytes) -> None:
+        """Never blocks, and never fails: a broken channel shows as the end of `output`."""
+
+    @abstractmethod
+    def end_input(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    def note_errors(self, data: bytes) -> None:
+        self._errors = (self._errors + data)[-_KEPT_ERROR_BYTES:]
+
+    async def last_words(self, lines: int = 1) -> str:
+        """The end of standard error."""
+        await self.wait(seconds=1)
+        said = [line.strip() for line in self._errors.decode(errors="replace").splitlines() if line.strip()]
+        return " ".join(said[-lines:])
+
+    async def wait(self, seconds: float) -> None:
+        waiting = asyncio.ensure_future(self.finished.wait())
+        await asyncio.wait([waiting], timeout=seconds)
+        waiting.cancel()
+
+
+class Transport(ABC):
+    @abstractmethod
+    async def open(self, host: Host) -> Channel:
+        """Raise NodeError if the host can't be reached."""
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to release
+        pass

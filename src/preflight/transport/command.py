@@ -1,0 +1,59 @@
+"""The local transport and --via: a process on this machine that is, or leads to, a shell on the node."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from asyncio.subprocess import PIPE, Process
+
+from preflight.job.hosts import Host
+from preflight.transport.channel import Channel, NodeError, Transport
+
+
+class CommandTransport(Transport):
+    def __init__(self, prefix: list[str]) -> None:
+        self._prefix = prefix
+
+    async def open(self, host: Host) -> Channel:
+        # One bare word survives both kinds of command: ssh has a shell split it again, and kubectl exec doesn't.
+        command = [*(word.replace("{host}", host.label) for word in self._prefix), "sh"]
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+            )
+        except OSError as error:
+            raise NodeError("login", f"cannot run {command[0]}: {error.strerror}") from None
+        return _ProcessChannel(process)
+
+
+class _ProcessChannel(Channel):
+    def __init__(self, process: Process) -> None:
+        super().__init__()
+        assert process.stdin
+        self._process, self._input = process, process.stdin
+        self._pumping = asyncio.ensure_future(self._pump())
+
+    def send(self, data: bytes) -> None:
+        if not self._input.is_closing():
+            self._input.write(data)
+
+    def end_input(self) -> None:
+        self._input.close()
+
+    def abort(self) -> None:
+        if not self.finished.is_set():
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def _pump(self) -> None:
+        async def output() -> None:
+            while self._process.stdout and (data := await self._process.stdout.read(1 << 16)):
+                self.output.feed_data(data)
+            self.output.feed_eof()
+
+        async def errors() -> None:
+            while self._process.stderr and (data := await self._process.stderr.read(1 << 16)):
+                self.note_errors(data)
+
+        await asyncio.gather(output(), errors(), self._process.wait())
+        self.finished.set()

@@ -1,0 +1,160 @@
+"""Logging in, directly or through jump hosts, and saying exactly why it didn't work. All of it blocks."""
+
+import errno
+import logging
+import random
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any
+
+import fabric
+import paramiko
+
+from preflight.job.hosts import Host, parse_hosts
+from preflight.job.inputs import UsageError
+from preflight.job.spec import Access
+from preflight.transport.channel import NodeError
+from preflight.transport.ssh.config import SshSettings, resolve, via_advice
+from preflight.transport.ssh.host_keys import KnownKeys
+from preflight.transport.ssh.keys import UserKeys
+
+HANDSHAKE_SECONDS = 20
+_ATTEMPTS = 6
+_MAX_JUMPS = 8
+_NODE_IS_DOWN = (errno.EHOSTUNREACH, errno.EHOSTDOWN)
+_PROHIBITED = 1  # RFC 4254, 5.1
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # it logs tracebacks for what we report as findings
+
+
+class _DroppedError(NodeError):
+    """Closed before the greeting, as sshd does at random past its MaxStartups."""
+
+
+class Logins:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())
+        self._lock = threading.Lock()
+        self._gateways: dict[tuple[str, ...], Future[fabric.Connection]] = {}
+        self._proxies: list[subprocess.Popen[bytes]] = []
+
+    def log_in(self, host: Host) -> fabric.Connection:
+        return self._log_in(resolve(host, self._access, self._access.jump), ())
+
+    def close(self) -> None:
+        for gateway in reversed(list(self._gateways.values())):
+            if gateway.done() and not gateway.exception():
+                gateway.result().close()
+        for proxy in self._proxies:
+            proxy.kill()
+            proxy.wait()
+
+    def _log_in(self, settings: SshSettings, behind: tuple[str, ...]) -> fabric.Connection:
+        for attempt in range(1, _ATTEMPTS):
+            try:
+                return self._handshake(settings, behind)
+            except _DroppedError:
+                time.sleep(random.uniform(0.1, 0.3) * attempt)
+        return self._handshake(settings, behind)
+
+    def _handshake(self, settings: SshSettings, behind: tuple[str, ...]) -> fabric.Connection:
+        advice = via_advice(self._access)
+        known = KnownKeys(settings, advice)
+
+        def transport(sock: Any, **options: Any) -> paramiko.Transport:
+            made = paramiko.Transport(sock, **options)
+            known.prefer_known(made)
+            return made
+
+        sock = self._socket(settings, behind)
+        options = {"sock": sock, "transport_factory": transport, "auth_strategy": UserKeys(settings, advice)}
+        options |= dict.fromkeys(("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), HANDSHAKE_SECONDS)
+        connection = fabric.Connection(
+            settings.hostname, settings.user, settings.port, config=self._config, connect_kwargs=options
+        )
+        connection.client.set_missing_host_key_policy(known)
+        started = time.monotonic()
+        try:
+            connection.open()
+        except (NodeError, paramiko.SSHException, OSError, EOFError) as error:
+            connection.client.close()
+            sock.close()
+            if isinstance(error, NodeError):
+                raise
+            if time.monotonic() - started >= HANDSHAKE_SECONDS - 1:
+                raise NodeError("timeout", f"the port is open, but SSH said nothing in {HANDSHAKE_SECONDS} s") from None
+            if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
+                raise NodeError("login", str(error), advice) from None
+            through = "its ProxyCommand" if settings.proxy_command else "the server"
+            raise _DroppedError("login", f"{through} closed the connection before the login", advice) from None
+        return connection
+
+    def _socket(self, settings: SshSettings, behind: tuple[str, ...]) -> socket.socket | paramiko.Channel:
+        if settings.jumps:
+            return _forward(self._gateway(settings.jumps, behind), settings)
+        if settings.proxy_command:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = ["sh", "-c", f"exec {settings.proxy_command}"]
+                self._proxies.append(
+                    subprocess.Popen(
+                        command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+                    )
+                )
+            return ours
+        return _connect(settings)
+
+    def _gateway(self, jumps: tuple[str, ...], behind: tuple[str, ...]) -> fabric.Connection:
+        """One login to a jump host serves every node, which keeps clear of its MaxStartups."""
+        last = jumps[-1]
+        if last in behind or len(behind) > _MAX_JUMPS:
+            raise NodeError("jump", f"{last} is configured as a jump host for itself")
+        with self._lock:
+            first = jumps not in self._gateways
+            gateway = self._gateways.setdefault(jumps, Future())
+        if first:
+            try:
+                (host,) = parse_hosts([last.removeprefix("ssh://")])
+                settings = resolve(host, self._access, ",".join(jumps[:-1]))
+                gateway.set_result(self._log_in(settings, (*behind, last)))
+            except (NodeError, UsageError) as error:
+                fix = error.failure.fix if isinstance(error, NodeError) else ""
+                gateway.set_exception(NodeError("jump", f"{last}: {error}", fix))
+        return gateway.result(timeout=_MAX_JUMPS * HANDSHAKE_SECONDS)
+
+
+def _connect(settings: SshSettings) -> socket.socket:
+    try:
+        sock = socket.create_connection((settings.hostname, settings.port), settings.connect_seconds)
+    except (socket.gaierror, UnicodeError):
+        raise NodeError("name", "its name does not resolve here") from None
+    except ConnectionRefusedError:
+        raise NodeError("refused", f"nothing listens on port {settings.port}") from None
+    except TimeoutError:
+        raise NodeError("timeout", f"port {settings.port} gave no answer in {settings.connect_seconds:g} s") from None
+    except OSError as error:
+        # Only a missing neighbour says anything about the node. No route at all, or no descriptor, is our trouble.
+        raise NodeError("timeout" if error.errno in _NODE_IS_DOWN else "login", str(error.strerror)) from None
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def _forward(gateway: fabric.Connection, settings: SshSettings) -> paramiko.Channel:
+    try:
+        channel: paramiko.Channel = gateway.transport.open_channel(
+            "direct-tcpip", (settings.hostname, settings.port), ("", 0), timeout=settings.connect_seconds
+        )
+    except (paramiko.SSHException, OSError, EOFError) as error:
+        # paramiko keeps one error for all channels, so with several refusals at once the reason may be another's.
+        if not gateway.is_connected:
+            raise NodeError("jump", "it closed the connection") from None
+        if isinstance(error, paramiko.ChannelException) and error.code == _PROHIBITED:
+            raise NodeError("jump", "it does not allow forwarding to this node") from None
+        if "Timeout" in str(error):
+            raise NodeError("timeout", f"port {settings.port} gave the jump host no answer") from None
+        raise NodeError("jump", "it cannot connect to this node: the name is wrong, or the node is down") from None
+    return channel
