@@ -96,13 +96,13 @@ async def dial(request: Dial) -> list[DialResult]:
     return list(await asyncio.gather(*map(one, request.endpoints)))
 
 
-async def measure_rate(request: MeasureRate) -> float | None:
-    """Bytes per second in the last block sent, or None if not even a small one arrived."""
+async def measure_rate(request: MeasureRate) -> float:
+    """Bytes per second in the last block sent, or 0 if not even a small one arrived."""
     try:
         connection = await _connect(request.endpoint, _GREETING_SECONDS)
     except _DialError:
-        return None
-    rate = None
+        return 0.0
+    rate = 0.0
     with connection:
         for size in _RATE_BLOCKS:
             started = time.perf_counter()

@@ -29,7 +29,8 @@ def read() -> Iterator[Context]:
         uid=uid,
         python=sys.executable,
         python_version=sys.version.split()[0],
-        container=any(map(os.path.exists, _CONTAINER_FILES)) or any(name in os.environ for name in _CONTAINER_VARIABLES),
+        container=any(map(os.path.exists, _CONTAINER_FILES))
+        or any(name in os.environ for name in _CONTAINER_VARIABLES),
         slurm_job=os.environ.get("SLURM_JOB_ID"),
     )
     yield context  # the user's name may need a directory server

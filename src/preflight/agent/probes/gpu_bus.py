@@ -26,4 +26,5 @@ def read() -> Iterator[GpuBus]:
         module_loaded=os.path.exists("/proc/driver/nvidia/version") or os.path.exists("/sys/module/nvidia"),
         # access() consults the device cgroup too, and unlike open() it doesn't wake the GPU.
         denied_devices=[node for node in nodes if not os.access(node, os.R_OK | os.W_OK)],
+        runtime_selects=os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all",
     )

@@ -32,7 +32,8 @@ def host_store() -> Iterator[int]:
 
 def run(plan: RunRanks, state: Rank) -> Iterator[Rank]:
     try:
-        for state.stage in _steps(plan, state):
+        for stage in _steps(plan, state):
+            state.stage = stage
             yield state
     except WrongResult as error:
         state.wrong = str(error)
@@ -73,7 +74,7 @@ def _steps(plan: RunRanks, state: Rank) -> Iterator[Stage]:
     state.operation = "all-reduce"
     yield "first collective"
     workload.all_reduce()
-    for state.operation, collective in workload.other_collectives().items():
+    for state.operation, collective in workload.other_collectives().items() if plan.collectives else ():
         yield "collectives"
         if workload.attempt(collective):
             state.collectives.append(state.operation)

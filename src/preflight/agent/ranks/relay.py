@@ -52,10 +52,13 @@ class Relay:
         async for line in nursery.records:
             reply = decode(line)
             self._waiting.pop(reply["id"]).set_result(reply)
-        return ": ".join([f"the process that imports torch was lost, {await nursery.cause_of_death()}", *nursery.output[-1:]])
+        return ": ".join(
+            [f"the process that imports torch was lost, {await nursery.cause_of_death()}", *nursery.output[-1:]]
+        )
 
     def _become_nursery(self) -> NoReturn:
         """A fresh interpreter, with the job's packages and none of the libraries that we shipped."""
-        start = f"import sys; sys.path[:] = [*filter(None, sys.path), {self._folder!r}]; import {__package__}.nursery as n; n.main()"
+        path = f"import sys; sys.path[:] = [*filter(None, sys.path), {self._folder!r}]"
+        start = f"{path}; from {__package__}.nursery import main; main()"
         os.set_inheritable(RECORDS_FD, True)
         os.execve(sys.executable, [sys.executable, "-c", start], {**os.environ, **_NO_THREADS})

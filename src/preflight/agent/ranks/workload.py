@@ -34,20 +34,20 @@ def matrix_product(device: Any) -> tuple[float, bool]:
     """Its median time, and whether every element came out right."""
     import torch
 
-    size = 4096 if device.type == "cuda" else 256
+    size = 4096 if device.type == "cuda" else 512
     rows = (torch.arange(size, device=device) % 7 + 1).float()
     columns = (torch.arange(size, device=device) % 5 + 1).float()
     left, right = rows[:, None].repeat(1, size), columns[None, :].repeat(size, 1)
     expected = rows[:, None] * columns[None, :] * size
     times, correct = [], True
-    for _ in range(8):
+    for _ in range(6):
         _finish(device)
         started = time.perf_counter()
         product = torch.mm(left, right)
         _finish(device)
         times.append(time.perf_counter() - started)
         correct = correct and torch.equal(product, expected)
-    warm = sorted(times[3:])
+    warm = sorted(times[1:])
     return warm[len(warm) // 2], correct
 
 

@@ -66,3 +66,4 @@ class GpuBus(Record):
     gpus: list[PciGpu]
     module_loaded: bool
     denied_devices: list[str]  # /dev/nvidiaN that exist, but that this process may not open
+    runtime_selects: bool = False  # the container runtime was asked for only some

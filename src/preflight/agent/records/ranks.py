@@ -46,6 +46,7 @@ class RunRanks(Record):
     startup_seconds: float
     collective_seconds: float
     sizes: list[int]  # of the timed all-reduces, in bytes
+    collectives: bool = True  # the others, besides all-reduce
     gloo_interface: str | None = None
     switch: str | None = None  # a key of SWITCHES
 

@@ -74,7 +74,9 @@ def attribute(hosts: Sequence[str], results: Mapping[Pair, bool]) -> Attribution
         witnesses[b].append(a)
     silent = [host for host in hosts if host in witnesses and not talks(host)]
     bad = {host for host in silent if sum(map(talks, witnesses[host])) >= 2}
-    across = {group_of[host] for a, b in failed if talks(a) and talks(b) and group_of[a] != group_of[b] for host in (a, b)}
+    across = {
+        group_of[host] for a, b in failed if talks(a) and talks(b) and group_of[a] != group_of[b] for host in (a, b)
+    }
     return Attribution(
         bad_hosts=[host for host in silent if host in bad],
         bad_links=[(a, b) for a, b in failed if group_of[a] == group_of[b]],

@@ -71,7 +71,11 @@ class Logins:
             return made
 
         sock = self._socket(settings, behind)
-        options = {"sock": sock, "transport_factory": transport, "auth_strategy": UserKeys(settings, advice)}
+        options: dict[str, object] = {
+            "sock": sock,
+            "transport_factory": transport,
+            "auth_strategy": UserKeys(settings, advice),
+        }
         options |= dict.fromkeys(("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), HANDSHAKE_SECONDS)
         connection = fabric.Connection(
             settings.hostname, settings.user, settings.port, config=self._config, connect_kwargs=options
@@ -102,7 +106,11 @@ class Logins:
                 command = ["sh", "-c", f"exec {settings.proxy_command}"]
                 self._proxies.append(
                     subprocess.Popen(
-                        command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+                        command,
+                        stdin=theirs.fileno(),
+                        stdout=theirs.fileno(),
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
                     )
                 )
             return ours

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-fast test-gpu lint demo bench catalogue lab
+
+run: $(BIN)/preflight  ## Check this machine, all-reduce included
+	$(BIN)/preflight check
+
+test: lab  ## Every test. Those that need root or a GPU skip without
+	$(BIN)/pytest
+
+test-fast: $(BIN)/preflight  ## The tests that need no lab
+	$(BIN)/pytest -m 'not lab and not gpu'
+
+test-gpu: $(BIN)/preflight
+	$(BIN)/pytest -m gpu
+
+lint: $(BIN)/preflight
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: lab  ## Check a lab that has a few planted faults
+	$(BIN)/python -m tests.lab.demo
+
+bench: lab  ## Time preflight beside its baselines
+	$(BIN)/python -m benchmarks.speed
+
+catalogue: $(BIN)/preflight
+	$(BIN)/python -m preflight.report.catalogue > checks/README.md
+
+lab: $(BIN)/preflight
+	tests/lab/install.sh
+
+$(BIN)/preflight: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@

@@ -1,0 +1,137 @@
+"""Step 2: real connections between the nodes, on the addresses that the job would use."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+from preflight.agent.records.network import Address, Dial, DialResult, Endpoint, Listen, Listening, MeasureRate
+from preflight.coordinator.fleet import Fleet
+from preflight.facts import Connection, Transfer
+from preflight.rules.models import attribution
+from preflight.rules.models.attribution import Pair
+from preflight.rules.net_paths import Speeds
+from preflight.rules.routes import Addresses, Routes
+from preflight.rules.view import MIN_TO_COMPARE
+
+Call = tuple[str, str, Address]  # source, target, and the target's address
+
+# A failure counts only if it repeats. TCP resends after one second and after three, so both outlast a lost packet.
+DIAL_SECONDS = (1.5, 3.5)
+_FOLLOW_UPS = 3
+_ALL_RATES_UP_TO = 8
+_RATES_MEASURED_AGAIN = 32
+_RATE_RETRIES = 3
+
+
+class Connector:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._ports: dict[str, int] = {}
+        self._dialled: set[tuple[str, str, str]] = set()
+
+    async def connect(self) -> None:
+        fleet = self._fleet
+        routes = self._routes()
+        checks = ("net.hostname", "net.ifname", "net.gloo", "net.route", "net.mtu", "net.bandwidth")
+        if len(routes.choices) < 2 or not fleet.wants(*checks):
+            return
+        fleet.progress(f"connecting {len(routes.choices)} nodes")
+        await asyncio.gather(*map(self._listen, routes.choices))
+        chosen = routes.addresses
+        extras = [
+            (peer, host, each) for host in chosen for each in routes.extras(host) for peer in routes.neighbours[host]
+        ]
+        await self._dial([*_both_ways(attribution.first_pairs(list(chosen)), chosen), *extras])
+        for _ in range(_FOLLOW_UPS):
+            routes = self._routes()
+            hosts = list(routes.addresses)
+            further = attribution.further_pairs(hosts, routes.results(routes.addresses))
+            further += attribution.further_pairs(hosts, routes.full_size_results(routes.addresses))
+            if not await self._dial(_both_ways(further, chosen)):
+                break
+        troubled = any(each.outcome != "ok" for each in fleet.measurements.connections)
+        if troubled or len(chosen) < len(routes.choices):
+            await self._try_alternatives()
+        if fleet.wants("net.bandwidth"):
+            await self._measure_rates()
+
+    def _routes(self) -> Routes:
+        return Routes(self._fleet.view())
+
+    async def _listen(self, host: str) -> None:
+        listening = await self._fleet.sessions[host].try_ask(Listen(), Listening)
+        if listening and not listening.error:
+            self._ports[host] = listening.port
+
+    def _endpoint(self, target: str, address: Address) -> Endpoint:
+        context = self._fleet.facts.nodes[target].context
+        assert context
+        # NCCL and Gloo hand their peers the address as it is, with their own interface's number as its scope.
+        return Endpoint(address.ip, self._ports[target], context.identity, address.scope)
+
+    async def _dial(self, calls: Iterable[Call]) -> bool:
+        """Whether any call was new."""
+        by_source: dict[str, list[Call]] = defaultdict(list)
+        for source, target, address in calls:
+            if target in self._ports and (source, target, address.ip) not in self._dialled:
+                self._dialled.add((source, target, address.ip))
+                by_source[source].append((source, target, address))
+        await asyncio.gather(*(self._dial_from(source, its) for source, its in by_source.items()))
+        return bool(by_source)
+
+    async def _dial_from(self, source: str, calls: list[Call]) -> None:
+        fleet = self._fleet
+        for seconds in DIAL_SECONDS:
+            request = Dial([self._endpoint(target, each) for _, target, each in calls], seconds, fleet.wants("net.mtu"))
+            results = await fleet.sessions[source].try_ask(request, list[DialResult]) or []
+            again = []
+            for call, result in zip(calls, results, strict=False):
+                if seconds == DIAL_SECONDS[-1] or (result.outcome == "ok" and result.full_size_arrived is not False):
+                    fleet.measurements.connections.append(Connection(source, call[1], call[2].ip, **vars(result)))
+                elif fleet.alive(call[1]):
+                    again.append(call)
+            if not (calls := again):
+                return
+
+    async def _try_alternatives(self) -> None:
+        """All of them between a few nodes first, and then the best that is left between all."""
+        routes = self._routes()
+        self._fleet.progress("trying the other interfaces")
+        hosts = list(routes.choices)
+        failed = [ends for ends, worked in routes.results(routes.addresses).items() if not worked]
+        sample = [*itertools.pairwise(hosts), *failed[: len(hosts)]]
+        await self._dial(call for each in routes.alternatives for call in _both_ways(sample, each.addresses))
+        for each in routes.alternatives:
+            if all(self._routes().results(each.addresses).values()):
+                await self._dial(_both_ways(attribution.first_pairs(hosts), each.addresses))
+                if self._routes().suggestion:
+                    return
+
+    async def _measure_rates(self) -> None:
+        routes = self._routes()
+        chosen = routes.addresses
+        working = routes.results(chosen) | routes.full_size_results(chosen)
+        talking = {host for ends, worked in working.items() if worked for host in ends}
+        hosts = [host for host in chosen if host in talking]
+        if len(hosts) < MIN_TO_COMPARE:
+            return
+        self._fleet.progress("measuring bandwidth")
+        # In each step every node sends to one peer and hears from one, so no two transfers share a port.
+        for stride in range(1, len(hosts)) if len(hosts) <= _ALL_RATES_UP_TO else (1, 2):
+            ways = zip(hosts, hosts[stride:] + hosts[:stride], strict=True)
+            await asyncio.gather(*(self._transfer(*way, chosen) for way in ways if working.get(attribution.pair(*way))))
+        transfers = self._fleet.measurements.transfers
+        for _ in range(_RATE_RETRIES):
+            for way in Speeds.of(transfers).slow[:_RATES_MEASURED_AGAIN] if transfers else ():
+                await self._transfer(*way, chosen, alone=True)
+
+    async def _transfer(self, source: str, target: str, addresses: Addresses, alone: bool = False) -> None:
+        if self._fleet.alive(target):
+            request = MeasureRate(self._endpoint(target, addresses[target]))
+            if rate := await self._fleet.sessions[source].try_ask(request, float):
+                self._fleet.measurements.transfers.append(Transfer(source, target, round(rate), alone))
+
+
+def _both_ways(pairs: Iterable[Pair], addresses: Addresses) -> list[Call]:
+    return [call for a, b in pairs for call in ((a, b, addresses[b]), (b, a, addresses[a]))]

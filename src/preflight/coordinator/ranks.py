@@ -1,0 +1,104 @@
+"""Running one all-reduce over one group of nodes."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping
+
+from preflight.agent.records.ranks import EndRound, OpenStore, Rank, RunRanks
+from preflight.coordinator.fleet import Fleet
+from preflight.coordinator.session import NoAnswer
+from preflight.facts import Purpose, Round
+from preflight.job.spec import Backend
+from preflight.rules.routes import Routes
+
+# NCCL pays for CUDA's start-up and its own, often 30 s, and InfiniBand reports errors only after 30 s more.
+_NCCL_STARTUP_SECONDS = 120
+_NCCL_COLLECTIVE_SECONDS = 60
+_GLOO_SECONDS = 10
+_GLOO_SECONDS_PER_RANK = 0.25  # it connects every pair of ranks
+_GRACE_SECONDS = 0.5  # after one node has failed, for the others to say how far they got
+
+_SIZES: dict[Backend, list[int]] = {"nccl": [4 << 20, 64 << 20, 1 << 30], "gloo": [256 << 10, 2 << 20]}
+_LARGEST_POWER_OF_SWEEP: dict[Backend, int] = {"nccl": 33, "gloo": 28}
+
+
+class RoundRunner:
+    def __init__(self, fleet: Fleet, backend: Backend) -> None:
+        self._fleet, self._backend = fleet, backend
+        self._routes = Routes(fleet.view())
+        self._numbers = itertools.count()
+
+    def local_ranks(self, host: str) -> list[int]:
+        return list(range(self._routes.cluster.all_nodes[host].ranks))
+
+    async def run(self, group: Mapping[str, list[int]], purpose: Purpose, switch: str | None = None) -> Round:
+        """`group` has each host's local ranks."""
+        number, started = next(self._numbers), time.monotonic()
+        result = Round(purpose, self._backend, {host: [] for host in group}, switch=switch)
+        sessions, master = self._fleet.sessions, self._store_host(group)
+        try:
+            port = await sessions[master].ask(OpenStore(number, _NCCL_STARTUP_SECONDS), int)
+        except NoAnswer as error:
+            result.errors[master] = str(error)
+            plans = {}
+        else:
+            plans = self._plans(group, number, master, port, purpose, switch)
+
+        async def take_part(host: str) -> bool:
+            try:
+                result.ranks[host] = await sessions[host].ask(plans[host], list[Rank])
+            except NoAnswer as error:
+                result.errors[host] = str(error)
+            return bool(result.ranks[host]) and all(rank.stage == "done" for rank in result.ranks[host])
+
+        parts = [asyncio.ensure_future(take_part(host)) for host in plans]
+        try:
+            for part in asyncio.as_completed(parts):
+                if not await part:
+                    await asyncio.wait(parts, timeout=_GRACE_SECONDS)
+                    break
+            await asyncio.gather(*(sessions[host].try_ask(EndRound(number), type(None)) for host in group), *parts)
+        finally:
+            for part in parts:
+                part.cancel()
+        result.seconds = round(time.monotonic() - started, 3)
+        self._fleet.measurements.rounds.append(result)
+        return result
+
+    def _store_host(self, group: Mapping[str, list[int]]) -> str:
+        """The first that the others have an address for: a name on 127.0.1.1 leaves a host without."""
+        addresses = self._routes.addresses
+        usable = (host for host in group if host in addresses and not addresses[host].ip.startswith("127."))
+        return next(usable, next(iter(group)))
+
+    def _plans(
+        self, group: Mapping[str, list[int]], number: int, master: str, port: int, purpose: Purpose, switch: str | None
+    ) -> dict[str, RunRanks]:
+        job, addresses = self._fleet.job, self._routes.addresses
+        world_size = sum(map(len, group.values()))
+        nccl = self._backend == "nccl"
+        gloo_seconds = _GLOO_SECONDS + _GLOO_SECONDS_PER_RANK * world_size
+        sizes = _SIZES[self._backend] if job.selects("smoke.bandwidth") else []
+        if sizes and job.sweep and purpose == "whole":
+            sizes = [1 << power for power in range(10, _LARGEST_POWER_OF_SWEEP[self._backend] + 1)]
+        stands_in_for_nccl = not nccl and self._routes.nccl
+        first_ranks = itertools.accumulate(map(len, group.values()), initial=0)
+        return {
+            host: RunRanks(
+                round=number,
+                backend=self._backend,
+                store_ip=addresses[master].ip if host != master and master in addresses else "localhost",
+                store_port=port,
+                world_size=world_size,
+                first_rank=first_rank,
+                local_ranks=local_ranks,
+                startup_seconds=_NCCL_STARTUP_SECONDS if nccl else gloo_seconds,
+                collective_seconds=_NCCL_COLLECTIVE_SECONDS if nccl else gloo_seconds,
+                sizes=sizes,
+                collectives=job.selects("smoke.collectives"),
+                gloo_interface=addresses[host].interface if stands_in_for_nccl and host in addresses else None,
+                switch=switch,
+            )
+            for (host, local_ranks), first_rank in zip(group.items(), first_ranks, strict=False)
+        }

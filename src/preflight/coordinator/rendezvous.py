@@ -1,0 +1,88 @@
+"""Trying the master's port, as torchrun is about to."""
+
+import asyncio
+import contextlib
+
+from preflight.agent.records.network import Dial, DialResult, Endpoint, Listen, Listening, Resolve, StopListening
+from preflight.coordinator.connect import DIAL_SECONDS
+from preflight.coordinator.fleet import Fleet
+from preflight.coordinator.session import NoAnswer
+from preflight.facts import Rendezvous
+from preflight.rules.fitness import fit_hosts
+from preflight.rules.models.interfaces import is_loopback
+from preflight.rules.routes import Routes
+from preflight.rules.view import Cluster
+
+_MASTERS_TRIED = 3
+
+
+async def try_rendezvous(fleet: Fleet) -> None:
+    """A master that fails is no longer the first good host, so by default the next one is tried."""
+    attempts, given = fleet.measurements.rendezvous, fleet.job.master_addr
+    while fleet.wants("net.rendezvous") and len(attempts) < (1 if given else _MASTERS_TRIED):
+        cluster, findings = fleet.judged()
+        routes = Routes(cluster)
+        # A GPU's failure must not hide the network's, so nodes that are unfit for other reasons take part.
+        on_network = [each for each in findings if each.check.startswith("net.") and each.check != "net.rendezvous"]
+        connected = [host for host in fit_hosts(cluster, on_network) if host in routes.addresses]
+        fit = set(fit_hosts(cluster, findings))
+        tried = {attempt.master for attempt in attempts}
+        candidates = [host for host in connected if host in fit] or [host for host in connected if host not in tried]
+        if not candidates or candidates[0] in tried or (attempts and candidates[0] not in fit):
+            return
+        fleet.progress("trying the master's port")
+        if given:
+            answers = await asyncio.gather(
+                *(fleet.sessions[each].try_ask(Resolve(given), list[str]) for each in connected)
+            )
+            resolved = {host: ips or [] for host, ips in zip(connected, answers, strict=True)}
+            master = _owner(given, resolved, cluster) or connected[0]
+            attempt = Rendezvous(master, given, Listening(fleet.job.master_port), resolved=resolved)
+        else:
+            master = candidates[0]
+            attempt = Rendezvous(master, routes.addresses[master].ip, Listening(fleet.job.master_port))
+        peers = [host for host in connected if host not in tried]
+        try:
+            await _attempt(fleet, attempt, peers, routes)
+        except NoAnswer:
+            if given or fleet.alive(master):
+                return
+        else:
+            attempts.append(attempt)
+
+
+def _owner(name: str, resolved: dict[str, list[str]], cluster: Cluster) -> str | None:
+    ips = {ip for answers in resolved.values() for ip in answers if not is_loopback(ip)}
+    for node in cluster.all_nodes.values():
+        addresses = node.facts.network.addresses if node.facts.network else []
+        hostname = node.facts.context.hostname if node.facts.context else None
+        if name in (node.name, hostname) or any(address.ip in ips for address in addresses):
+            return node.name
+    return None
+
+
+async def _attempt(fleet: Fleet, attempt: Rendezvous, peers: list[str], routes: Routes) -> None:
+    context = fleet.facts.nodes[attempt.master].context
+    if context is None or not fleet.alive(attempt.master):
+        return
+    master, port = fleet.sessions[attempt.master], attempt.listening.port
+    attempt.listening = await master.ask(Listen(port), Listening)
+    if attempt.listening.error:
+        return
+    scope = routes.addresses[attempt.master].scope if attempt.master in routes.addresses else 0
+
+    async def dial(host: str) -> None:
+        endpoints = [
+            Endpoint(ip, port, context.identity, scope) for ip in attempt.resolved.get(host, [attempt.address])
+        ]
+        with contextlib.suppress(NoAnswer):
+            for seconds in DIAL_SECONDS:
+                outcomes = [
+                    each.outcome for each in await fleet.sessions[host].ask(Dial(endpoints, seconds), list[DialResult])
+                ]
+                attempt.outcomes[host] = "ok" if "ok" in outcomes else outcomes[0] if outcomes else "unresolved"
+                if "ok" in outcomes:
+                    return
+
+    await asyncio.gather(*map(dial, peers))
+    await master.ask(StopListening(port), type(None))

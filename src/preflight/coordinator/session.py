@@ -1,0 +1,109 @@
+"""Talking to one node's agent, and noticing when it dies or freezes."""
+
+import asyncio
+import itertools
+from typing import TypeVar
+
+import msgspec
+
+from preflight.agent.records.wire import HEARTBEAT, HEARTBEAT_SECONDS, Record, encode
+from preflight.facts import NodeFacts
+from preflight.transport.channel import Channel, NodeError
+
+T = TypeVar("T")
+
+FROZEN_AFTER_BEATS = 15
+_BEATS_PER_OURS = 10
+_REQUEST_SECONDS = 1800  # a backstop: the agent has a shorter deadline for everything that it does
+_FAREWELL_SECONDS = 5
+_MAX_BYTES_PER_BEAT = 64 << 20
+
+
+class NoAnswer(Exception):
+    """The agent is gone, or could not do what was asked."""
+
+
+class _Reply(msgspec.Struct):
+    id: int | None = None  # a heartbeat has none
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: str | None = None
+
+
+class Session:
+    def __init__(self, host: str, channel: Channel, facts: NodeFacts) -> None:
+        self.host, self.facts, self._channel = host, facts, channel
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[_Reply]] = {}
+        self._bytes_this_beat = 0
+        self._tasks = [asyncio.ensure_future(self._listen()), asyncio.ensure_future(self._beat())]
+
+    async def ask(self, request: Record, answer: type[T]) -> T:
+        if self.facts.failure:
+            raise NoAnswer(self.facts.failure.detail)
+        number = next(self._numbers)
+        waiting = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._channel.send(encode({"id": number, "request": request}))
+        try:
+            reply = await asyncio.wait_for(waiting, _REQUEST_SECONDS)
+            if reply.error is not None:
+                raise NoAnswer(reply.error)
+            return msgspec.json.decode(reply.result, type=answer)
+        except asyncio.TimeoutError:
+            raise NoAnswer(f"no answer in {_REQUEST_SECONDS} s") from None
+        except msgspec.DecodeError as error:
+            self._lose(NodeError("garbage", str(error)))
+            raise NoAnswer(str(error)) from None
+        finally:
+            del self._waiting[number]
+
+    async def try_ask(self, request: Record, answer: type[T]) -> T | None:
+        try:
+            return await self.ask(request, answer)
+        except NoAnswer:
+            return None
+
+    async def close(self) -> None:
+        """The agent ends its children before it exits, so once it has, nothing of ours runs on the node."""
+        for task in self._tasks:
+            task.cancel()
+        self._channel.end_input()
+        if not self.facts.failure:
+            await self._channel.wait(_FAREWELL_SECONDS)
+
+    async def _listen(self) -> None:
+        try:
+            while (line := await self._channel.output.readline()).endswith(b"\n"):
+                self._bytes_this_beat += len(line)
+                reply = msgspec.json.decode(line, type=_Reply)
+                waiting = None if reply.id is None else self._waiting.get(reply.id)
+                if waiting and not waiting.done():
+                    waiting.set_result(reply)
+                if self._bytes_this_beat > _MAX_BYTES_PER_BEAT:
+                    raise ValueError("it answers without end")
+        except ValueError as error:  # not JSON, or a line past the limit
+            self._lose(NodeError("garbage", str(error)))
+        else:
+            self._lose(NodeError("died", await self._channel.last_words() or "its connection closed"))
+
+    async def _beat(self) -> None:
+        # Beats are counted, not seconds, so that a pause of our own is not held against the node.
+        silent = 0
+        for beat in itertools.count():
+            if beat % _BEATS_PER_OURS == 0:
+                self._channel.send(HEARTBEAT)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            silent = 0 if self._bytes_this_beat else silent + 1
+            self._bytes_this_beat = 0
+            if silent >= FROZEN_AFTER_BEATS:
+                self._lose(NodeError("frozen", f"no heartbeat for {silent * HEARTBEAT_SECONDS:.0f} s"))
+                return
+
+    def _lose(self, error: NodeError) -> None:
+        self.facts.failure = self.facts.failure or error.failure
+        for waiting in self._waiting.values():
+            if not waiting.done():
+                waiting.set_result(_Reply(error=error.failure.detail))
+        for task in self._tasks:
+            task.cancel()
+        self._channel.end_input()
+        self._channel.abort()

@@ -1,0 +1,135 @@
+"""Steps 3 and 4: the all-reduce on the nodes that are still fit, and what follows when it fails."""
+
+import asyncio
+
+from preflight.agent.records.ranks import SWITCHES
+from preflight.coordinator.fleet import Fleet
+from preflight.coordinator.isolation import Group, Isolation
+from preflight.coordinator.ranks import RoundRunner
+from preflight.facts import Purpose, Round
+from preflight.job.hosts import fold
+from preflight.rules import rounds, smoke_speed
+from preflight.rules.catalogue import CHECKS
+from preflight.rules.fitness import fit_hosts, good_hosts
+from preflight.rules.models.trials import Diagnosis, Trial
+from preflight.rules.smoke import cannot_start
+
+_BETWEEN_NODES_ONLY = ("NCCL_NET_GDR_LEVEL=LOC", "NCCL_IB_DISABLE=1")
+
+
+class Smoke:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._backend = fleet.view().smoke_backend or "gloo"
+        self._runner = RoundRunner(fleet, self._backend)
+        self._bench = _NodeBench(fleet, self._runner, self._fit())
+
+    async def run(self) -> None:
+        fleet, bench = self._fleet, self._bench
+        if not fleet.wants(*(check for check in CHECKS if check.startswith("smoke."))):
+            if self._backend == "nccl":
+                await bench.run([(host,) for host in bench.hosts], "alone")  # for gpu.cuda
+            return
+        while bench.hosts and not all(await bench.run([tuple(bench.hosts)], "whole")):
+            if (fit := self._fit()) == bench.hosts:
+                await self._isolate()
+                break
+            bench.hosts = fit  # a node was lost, or its CUDA doesn't start: another check says so
+        await self._measure_again()
+        await self._prove_needed()
+
+    def _fit(self) -> list[str]:
+        cluster, findings = self._fleet.judged(leaving_out="smoke")
+        # The all-reduce has a store of its own, so the master's port is nothing to it. But if the port is all that
+        # keeps a host out, the job will run without that host, and so must the proof.
+        hosts = fit_hosts(cluster, findings) or fit_hosts(cluster, [f for f in findings if f.check != "net.rendezvous"])
+        return [host for host in hosts if not cannot_start(cluster.all_nodes[host])]
+
+    async def _isolate(self) -> None:
+        bench = self._bench
+        if len(bench.hosts) > 1:
+            await Isolation(bench).run()
+        else:
+            await bench.run([tuple(bench.hosts)], "whole")  # one failure may be chance
+        diagnosis = Diagnosis(bench.members(), bench.trials())
+        narrowed = diagnosis.fail_alone[:1] if diagnosis.nobody_passes else diagnosis.fail_alone
+        benches = [_GpuBench(self._fleet, self._runner, host) for host in narrowed]
+        await asyncio.gather(*(Isolation(each).run() for each in benches if len(each.members()) > 1))
+        if self._backend == "nccl":
+            await self._try_switches(diagnosis)
+
+    async def _try_switches(self, diagnosis: Diagnosis) -> None:
+        """On the smallest group that still fails, since each try may have to wait for a hang."""
+        cleared = set(diagnosis.proven) - {host for link in diagnosis.bad_links for host in link}
+        counted = rounds.counted(self._fleet.judged(leaving_out="smoke")[0])
+        failed = [each for each in counted if not each.passed and each.purpose != "gpu"]
+        passes = {each.hosts for each in counted if each.passed and each.purpose != "gpu"}
+        failed = [each for each in failed if each.hosts not in passes]
+        if not failed:
+            return
+        hosts = min(failed, key=lambda each: (cleared.issuperset(each.hosts), len(each.hosts))).hosts
+        for switch in SWITCHES:
+            if len(hosts) > 1 or switch not in _BETWEEN_NODES_ONLY:
+                self._fleet.progress(f"trying {switch} on {fold(hosts)}")
+                group = {host: self._runner.local_ranks(host) for host in hosts}
+                if (await self._runner.run(group, "switch", switch)).passed:
+                    return
+
+    def _proof(self) -> Round | None:
+        done = self._fleet.measurements.rounds
+        return next((each for each in reversed(done) if each.purpose == "whole" and each.passed), None)
+
+    async def _measure_again(self) -> None:
+        """Noise on a busy machine must accuse nobody."""
+        fleet = self._fleet
+        for _ in range(smoke_speed.MEASUREMENTS_TO_ACCUSE - 1):
+            if not (proof := self._proof()):
+                return
+            times = smoke_speed.work_times(fleet.view(), proof.hosts)
+            if fleet.wants("smoke.straggler") and (slow := smoke_speed.stragglers(times)):
+                await self._bench.run([(host,) for host in slow], "alone")
+            if fleet.wants("smoke.bandwidth") and smoke_speed.peak(proof) < (fleet.job.min_busbw or 0):
+                await self._bench.run([proof.hosts], "whole")
+
+    async def _prove_needed(self) -> None:
+        """With spares, exactly the hosts that the job will get must have passed together."""
+        need, proof = self._fleet.job.need, self._proof()
+        if need and proof:
+            chosen = tuple(good_hosts(*self._fleet.judged()))
+            if len(chosen) == need and chosen != proof.hosts:
+                await self._bench.run([chosen], "whole")
+
+
+class _NodeBench:
+    def __init__(self, fleet: Fleet, runner: RoundRunner, hosts: list[str]) -> None:
+        self._fleet, self._runner, self.hosts = fleet, runner, hosts
+
+    async def run(self, groups: list[Group], purpose: Purpose) -> list[bool]:
+        hosts = fold(host for group in groups for host in group)
+        self._fleet.progress(f"all-reduce on {hosts}" if purpose == "whole" else f"isolating ({purpose}): {hosts}")
+        runs = (self._runner.run({host: self._runner.local_ranks(host) for host in group}, purpose) for group in groups)
+        return [each.passed for each in await asyncio.gather(*runs)]
+
+    def members(self) -> list[str]:
+        return list(filter(self._fleet.alive, self.hosts))
+
+    def trials(self) -> list[Trial]:
+        present = set(self.members())
+        done = self._fleet.measurements.rounds
+        return rounds.node_trials([each for each in done if each.passed or present.issuperset(each.ranks)])
+
+
+class _GpuBench:
+    def __init__(self, fleet: Fleet, runner: RoundRunner, host: str) -> None:
+        self._fleet, self._runner, self._host = fleet, runner, host
+
+    async def run(self, groups: list[Group], purpose: Purpose) -> list[bool]:
+        self._fleet.progress(f"narrowing it down within {self._host}")
+        runs = (self._runner.run({self._host: sorted(map(int, group))}, "gpu") for group in groups)
+        return [each.passed for each in await asyncio.gather(*runs)]
+
+    def members(self) -> list[str]:
+        return list(map(str, self._runner.local_ranks(self._host))) if self._fleet.alive(self._host) else []
+
+    def trials(self) -> list[Trial]:
+        return rounds.gpu_trials(self._fleet.measurements.rounds, self._host)

@@ -1,0 +1,77 @@
+"""The report as it is saved. Fields are only ever added, so that every stored report stays readable."""
+
+from datetime import datetime
+from enum import IntEnum
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from preflight.facts import Measurements, NodeFacts
+from preflight.job.inputs import UsageError, read_text
+from preflight.job.spec import Backend, Job
+from preflight.rules.findings import Finding, Link, Status
+
+SCHEMA = 1
+_MAX_REPORT_BYTES = 1 << 30
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    UNKNOWN = 3
+
+
+class SmokeSummary(Struct):
+    backend: Backend
+    world_size: int
+    hosts: list[str]
+    passed: bool
+    seconds: float
+    algbw: float | None = None  # GB/s, at the best size
+    busbw: float | None = None
+
+
+class NodeReport(Struct):
+    verdict: Status
+    nccl_interface: str | None
+    facts: NodeFacts
+
+
+class Report(Struct, kw_only=True):
+    schema: int
+    verdict: Status
+    exit_code: ExitCode
+    findings: list[Finding]
+    good_hosts: list[str]
+    bad_hosts: list[str]
+    bad_links: list[Link]
+    suggested_env: dict[str, str]
+    smoke: SmokeSummary | None
+    backend: Backend
+    started: datetime
+    seconds: float
+    job: Job
+    nodes: dict[str, NodeReport]
+    measurements: Measurements
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"
+
+
+class _Header(Struct):
+    schema: int
+
+
+def load_report(path: Path) -> Report:
+    text = read_text(path, _MAX_REPORT_BYTES)
+    try:
+        schema = msgspec.json.decode(text, type=_Header).schema
+        if schema > SCHEMA:
+            raise UsageError(
+                f"{path} is a report of format {schema}, and this preflight reads up to {SCHEMA}; upgrade it"
+            )
+        return msgspec.json.decode(text, type=Report)
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{path} is not a preflight report: {error}") from None

@@ -1,0 +1,144 @@
+"""The report for a terminal: the verdict, each problem once, and a line for each family's passes."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from preflight.job.hosts import fold
+from preflight.report.model import Report
+from preflight.rules.findings import Finding, Status
+from preflight.rules.wording import count
+
+_LOOKS = {
+    Status.FAIL: ("✗", "red"),
+    Status.UNKNOWN: ("?", "magenta"),
+    Status.WARN: ("!", "yellow"),
+    Status.PASS: ("✓", "green"),
+    Status.SKIP: ("-", "dim"),
+}
+_INDENT = " " * 4
+# The passes that tell the reader something; the rest are only counted.
+_HEADLINES = (
+    "node.agent",
+    "gpu.count",
+    "gpu.driver",
+    "net.ifname",
+    "net.gloo",
+    "net.route",
+    "rdma.ports",
+    "smoke.allreduce",
+    "smoke.transport",
+)
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """Nodes' text must not drive the terminal."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def render(report: Report, verbose: bool = False) -> Text:
+    problems = _problems(report.findings)
+    blocks = [[_headline(report, len(problems))]]
+    blocks += [list(_problem(*each)) for each in problems]
+    blocks.append(list(_every_check(report) if verbose else _families(report)))
+    blocks.append(list(_advice(report)))
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
+
+
+def _headline(report: Report, problems: int) -> Text:
+    nodes = count(len(report.nodes), "node")
+    if problems:
+        said = f"{count(problems, 'problem')} on {nodes}, {len(report.good_hosts)} fit to run"
+    elif report.verdict is Status.UNKNOWN:
+        said = f"nothing was checked on {nodes}: every chosen check was skipped"
+    else:
+        said = f"{count(len(report.good_hosts), 'node')} fit to run"
+    if report.job.need:
+        said += f", {report.job.need} needed"
+    if report.measurements.timed_out:
+        said += "; --timeout ended the run"
+    verdict = (report.verdict.value.upper(), f"bold {_LOOKS[report.verdict][1]}")
+    return Text.assemble(verdict, f"  {said} ({report.seconds:.1f} s)")
+
+
+def _problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
+    """Each with the other checks that say the very same, as all do that lack one fact."""
+    same: dict[object, list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda each: list(Status).index(each.status)):
+        if finding.is_problem:
+            same[finding.status, finding.summary, tuple(finding.hosts)].append(finding)
+    return [(max(each, key=lambda one: bool(one.fix)), [one.check for one in each]) for each in same.values()]
+
+
+def _problem(finding: Finding, checks: list[str]) -> Iterator[Text]:
+    mark, colour = _LOOKS[finding.status]
+    blame = f"  [{finding.blame.value}]" if finding.blame else ""
+    others = f" and {count(len(checks) - 1, 'more check')}" if len(checks) > 1 else ""
+    title = (f"{mark} {printable(finding.check)}", f"bold {colour}")
+    yield Text.assemble(title, others, "  ", (printable(fold(finding.hosts)), "bold"), (blame, "dim"))
+    yield Text(_INDENT + printable(finding.summary))
+    for name, value in finding.evidence.items():
+        for line in _evidence(name, value):
+            yield Text(_INDENT + line, "dim")
+    if finding.fix:
+        yield Text.assemble(_INDENT, ("fix: ", "bold"), printable(finding.fix))
+
+
+def _evidence(name: str, value: Any) -> Iterator[str]:
+    if not isinstance(value, list):
+        yield printable(f"{name}: {value}")
+    elif value and all(isinstance(row, dict) for row in value):
+        rows = [[printable(cell) for cell in row] for row in (value[0], *(each.values() for each in value))]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+        for row in rows:
+            yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    else:
+        yield from (f"| {printable(line)}" for line in value)
+
+
+def _families(report: Report) -> Iterator[Text]:
+    by_family: dict[str, list[Finding]] = defaultdict(list)
+    for finding in report.findings:
+        by_family[finding.check.partition(".")[0]].append(finding)
+    for family, findings in by_family.items():
+        passes = {each.check: each for each in findings if each.status is Status.PASS}
+        troubled = {host for each in findings if each.is_problem for host in each.hosts}
+        clean = {host for each in passes.values() for host in each.hosts} - troubled
+        if clean:
+            said = [passes[check].summary for check in _HEADLINES if check in passes]
+            said = said or [each.summary for each in passes.values()][:2]
+            if family == "smoke" and report.smoke and report.smoke.busbw:
+                said.append(f"busbw {report.smoke.busbw:.3g} GB/s")
+            where = f"{fold(clean)}: " if len(clean) < len(report.nodes) else ""
+            yield _line(Status.PASS, f"{family:<5}", where + ", ".join(said))
+        elif not troubled:
+            yield _line(Status.SKIP, f"{family:<5}", f"not checked: {findings[0].summary}")
+
+
+def _every_check(report: Report) -> Iterator[Text]:
+    width = max((len(finding.check) for finding in report.findings), default=0)
+    for finding in report.findings:
+        if not finding.is_problem:
+            where = f"{fold(finding.hosts)}: " if len(finding.hosts) < len(report.nodes) else ""
+            yield _line(finding.status, finding.check.ljust(width), where + finding.summary)
+            if finding.check == "smoke.bandwidth" and "sizes" in finding.evidence:
+                yield from (Text(_INDENT + line, "dim") for line in _evidence("sizes", finding.evidence["sizes"]))
+
+
+def _line(status: Status, title: str, said: str) -> Text:
+    mark, colour = _LOOKS[status]
+    return Text.assemble(
+        (f"{mark} {printable(title)}", colour), "  ", (printable(said), "dim" * (status is Status.SKIP))
+    )
+
+
+def _advice(report: Report) -> Iterator[Text]:
+    for name, value in report.suggested_env.items():
+        yield Text(printable(f"tried, and works: export {name}={shlex.quote(value)}"))
+    if report.good_hosts and len(report.good_hosts) < len(report.nodes):
+        yield Text(printable(f"good hosts: {fold(report.good_hosts)}"))

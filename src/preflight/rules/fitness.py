@@ -1,0 +1,31 @@
+"""Which hosts the job can run on."""
+
+from preflight.rules.findings import Finding, Status
+from preflight.rules.models.attribution import without_links
+from preflight.rules.view import Cluster
+
+
+def fit_hosts(cluster: Cluster, findings: list[Finding], unfit: tuple[Status, ...] = (Status.FAIL,)) -> list[str]:
+    """A large set with no such finding, no bad link within it, and on one side of every split."""
+    problems = [finding for finding in findings if finding.status in unfit]
+    excluded = {host for each in problems if not (each.links or each.sides) for host in each.hosts}
+    hosts = [node.name for node in cluster.nodes if node.name not in excluded]
+    for split in (each for each in problems if each.sides):
+        present = set(hosts)
+        dropped = set(split.hosts) - set(max(split.sides, key=lambda side: len(present.intersection(side))))
+        hosts = [host for host in hosts if host not in dropped]
+    return without_links(hosts, [(link.hosts[0], link.hosts[1]) for each in problems for link in each.links])
+
+
+def good_hosts(cluster: Cluster, findings: list[Finding]) -> list[str]:
+    """Fit, with nothing unknown, and proven together by the all-reduce if there was one."""
+    job, measurements = cluster.job, cluster.measurements
+    unfit = (Status.FAIL, Status.UNKNOWN, *([Status.WARN] if job.strict else []))
+    hosts = fit_hosts(cluster, findings, unfit)
+    for master in (attempt.master for attempt in measurements.rendezvous[-1:]):
+        if cluster.failed(master, "net.rendezvous") or (job.master_addr and master not in hosts):
+            return []  # no master, no job
+    if cluster.smoke_backend and job.selects("smoke.allreduce"):
+        proofs = [each for each in measurements.rounds if each.purpose == "whole" and each.passed]
+        hosts = [host for host in hosts if proofs and host in proofs[-1].ranks]
+    return hosts[: job.need]

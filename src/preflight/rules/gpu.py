@@ -1,0 +1,102 @@
+"""Are the GPUs there, and does the driver answer?"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from preflight.agent.records.gpu import Gpu, NvmlCode, NvmlError
+from preflight.rules.check import cluster_check, node_check, said_of
+from preflight.rules.findings import Blame, Finding, Unknown, fail, passed, warn
+from preflight.rules.view import HIDDEN_CODES, Cluster, Node, majority
+from preflight.rules.wording import count
+
+NODE, JOB = Blame.NODE, Blame.JOB
+
+_GIVE_GPUS = "give the job its GPUs: docker run --gpus all, srun --gpus-per-node, or an nvidia.com/gpu limit"
+_RESEAT = "drain and reboot the node; if that doesn't bring the GPU back, reseat or replace it"
+
+
+def named(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} ({gpu.bus_id})" if gpu.bus_id else f"GPU {gpu.index}"
+
+
+@node_check("gpu.driver", "Does NVML answer?", NODE, JOB)
+def driver(node: Node) -> Iterator[Finding]:
+    """NVML is called in a process that can be abandoned, so a wedged driver is a finding and not a hang. A driver
+    that a container hides is the job's fault."""
+    node.need_nvidia()
+    nvml = node.need(node.facts.nvml, "nvml")
+    if trouble := node.facts.troubles.get("nvml"):
+        if trouble.kind == "error":
+            raise Unknown(f"the nvml probe failed: {trouble.detail}")
+        summary = f"NVML {trouble.kind} at {nvml.unfinished}: {trouble.detail}"
+        yield fail(NODE, summary, "drain and reboot the node; its kernel log may have an Xid")
+    elif nvml.error:
+        yield _no_driver(node, nvml.error)
+    else:
+        yield passed(f"driver {nvml.driver}")
+
+
+def _no_driver(node: Node, error: NvmlError) -> Finding:
+    summary = f"NVML does not start: {error.text}"
+    loaded = bool(node.facts.gpu_bus and node.facts.gpu_bus.module_loaded)
+    if error.code == NvmlCode.VERSION_MISMATCH:
+        return fail(NODE, summary, "reboot the node: the driver was upgraded, and the old module is still loaded")
+    if error.code in HIDDEN_CODES or node.confined or (loaded and node.context.container):
+        return fail(JOB, summary, _GIVE_GPUS)
+    if error.code == NvmlCode.LIBRARY_NOT_FOUND and loaded:
+        return fail(JOB, summary, "add the folder of libnvidia-ml.so.1 to LD_LIBRARY_PATH")
+    if error.code == NvmlCode.LIBRARY_NOT_FOUND and not node.bus_ids:
+        summary = "no NVIDIA driver, and no NVIDIA GPU on the PCI bus"
+        return fail(JOB, summary, "leave this node out, or use --backend gloo for a job on CPUs")
+    return fail(NODE, summary, "install or load the NVIDIA driver (modprobe nvidia); the kernel log says why it failed")
+
+
+@cluster_check("gpu.count", "As many GPUs as expected, as on the PCI bus, and as on the peers?", NODE, JOB)
+def gpu_count(cluster: Cluster) -> Iterator[Finding]:
+    """Held against --gpus, else against the bus and most nodes with the same model. Where a container or cgroup
+    may hide GPUs, only --gpus counts, and a shortfall is the job's."""
+    counts: dict[str | None, list[int]] = {}
+    for node in cluster.nodes:
+        nvml = node.facts.nvml
+        if nvml and nvml.gpus and not nvml.unfinished and not node.confined:
+            counts.setdefault(nvml.gpus[0].name, []).append(len(nvml.gpus))
+    usual = {model: majority(numbers) for model, numbers in counts.items()}
+
+    def judged(node: Node) -> Iterator[Finding]:
+        gpus, expected = node.gpus, cluster.job.gpus
+        has = f"NVML lists {count(len(gpus), 'GPU')}"
+        peers = usual.get(gpus[0].name) if gpus else None
+        if node.confined and len(gpus) < (expected or 1):
+            yield fail(JOB, f"{has} in this container or cgroup; the job needs {expected or 1}", _GIVE_GPUS)
+        elif not node.confined and len(node.bus_ids) > len(gpus):
+            absent = sorted(set(node.bus_ids) - {gpu.bus_id for gpu in gpus})
+            yield fail(NODE, f"{has}, but the PCI bus has {len(node.bus_ids)}: {', '.join(absent)} is missing", _RESEAT)
+        elif len(gpus) < (expected or 1):
+            yield fail(NODE, f"{has}, not the expected {expected or 'one or more'}", _RESEAT)
+        elif not expected and not node.confined and peers and len(gpus) < peers:
+            yield fail(NODE, f"{has}, while most nodes with this model have {peers}", _RESEAT)
+        elif expected and len(gpus) > expected:
+            yield warn(JOB, f"{has}, more than the expected {expected}", "correct --gpus")
+        yield passed(" + ".join(f"{n} × {name}" for name, n in Counter(gpu.name or "GPU" for gpu in gpus).items()))
+
+    for node in cluster.nodes:
+        yield from said_of([node.name], judged, node)
+
+
+@node_check("gpu.lost", "Does each GPU answer?", NODE)
+def lost(node: Node) -> Iterator[Finding]:
+    """A GPU is lost if any call says so, even when its name still reads."""
+    for gpu in node.gpus:
+        codes = {error.code for error in gpu.errors.values()}
+        no_handle = gpu.errors.get("nvmlDeviceGetHandleByIndex")
+        if NvmlCode.GPU_IS_LOST in codes:
+            yield fail(NODE, f"{named(gpu)} has fallen off the bus", _RESEAT)
+        elif NvmlCode.RESET_REQUIRED in codes:
+            yield fail(NODE, f"{named(gpu)} needs a reset", reset_advice(gpu))
+        elif no_handle:
+            yield fail(NODE, f"{named(gpu)} cannot be opened: {no_handle.text}", _RESEAT)
+    yield passed("every GPU answers")
+
+
+def reset_advice(gpu: Gpu) -> str:
+    return f"drain the node, then run nvidia-smi --gpu-reset -i {gpu.index}"

@@ -1,0 +1,61 @@
+"""Running the checks, and folding what they say of many hosts into one finding."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec import structs
+
+from preflight.rules.catalogue import CHECKS
+from preflight.rules.check import Check
+from preflight.rules.findings import Finding, Status, skip, unknown
+from preflight.rules.view import Cluster
+
+_SUMMARIES_IN_A_PASS = 3
+
+
+def judge(cluster: Cluster, leaving_out: str = "") -> list[Finding]:
+    findings = []
+    for check in CHECKS.values():
+        if check.family != leaving_out:
+            for finding in _folded(_said_by(check, cluster)):
+                finding.check = check.id
+                for link in finding.links:
+                    link.check = check.id
+                cluster.note(finding)
+                findings.append(finding)
+    return findings
+
+
+def _said_by(check: Check, cluster: Cluster) -> Iterator[Finding]:
+    if not cluster.job.selects(check.id):
+        yield skip("left out by --only or --skip", hosts=cluster.job.hosts)
+        return
+    yield from check.run(cluster)
+    for node in cluster.all_nodes.values():
+        if not node.alive and check.family != "node":
+            cause = cluster.failed(node.name, "node.reachable", "node.agent")
+            reason = f"moot after {cause}" if cause else cluster.missing("the node")
+            yield (skip if cause else unknown)(reason, hosts=[node.name])
+
+
+def _folded(findings: Iterable[Finding]) -> Iterator[Finding]:
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for number, each in enumerate(findings):
+        if each.status is Status.PASS:
+            groups[Status.PASS].append(each)
+        else:
+            groups[number if each.links or each.sides else (each.status, each.blame, each.summary, each.fix)].append(
+                each
+            )
+    for group in groups.values():
+        first = group[0]
+        summaries = list(dict.fromkeys(each.summary for each in group))
+        if len(summaries) > _SUMMARIES_IN_A_PASS:
+            summaries = [f"{first.summary} on {first.hosts[0]}, and the like"]
+        same = all(each.evidence == first.evidence for each in group)
+        yield structs.replace(
+            first,
+            hosts=list(dict.fromkeys(host for each in group for host in each.hosts)),
+            summary=" or ".join(summaries),
+            evidence=first.evidence if same else {"as seen on": first.hosts[0], **first.evidence},
+        )

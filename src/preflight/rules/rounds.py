@@ -1,0 +1,77 @@
+"""Reading the rounds of the all-reduce: which count, and who stood out in each."""
+
+from typing import get_args
+
+from preflight.agent.records.ranks import Rank, Stage
+from preflight.facts import Round
+from preflight.rules.models.trials import Trial
+from preflight.rules.view import Cluster
+
+_STAGES = get_args(Stage)
+
+
+def counted(cluster: Cluster) -> list[Round]:
+    """Without those that failed for a cause which another check names: a node that was lost, or CUDA."""
+
+    def explained(host: str) -> bool:
+        return not cluster.all_nodes[host].alive or bool(cluster.failed(host, "gpu.cuda"))
+
+    return [each for each in cluster.measurements.rounds if each.passed or not any(map(explained, each.ranks))]
+
+
+def node_trials(rounds: list[Round]) -> list[Trial]:
+    return [Trial(each.hosts, each.passed, culprit(each)) for each in rounds if each.purpose not in ("gpu", "switch")]
+
+
+def gpu_trials(rounds: list[Round], host: str) -> list[Trial]:
+    return [
+        Trial(tuple(str(rank.local_rank) for rank in each.ranks[host]), each.passed)
+        for each in rounds
+        if each.purpose == "gpu" and each.ranks.get(host)
+    ]
+
+
+def culprit(round_: Round) -> str | None:
+    """The one host that went wrong by itself. Errors and time-outs in a collective are only echoes."""
+    hosts = [host for host, ranks in round_.ranks.items() if not ranks or any(map(_own_fault, ranks))]
+    return hosts[0] if len(hosts) == 1 else None
+
+
+def _own_fault(rank: Rank) -> bool:
+    if rank.trouble and (rank.trouble.kind == "crashed" or rank.stage in ("import", "cuda")):
+        return True
+    return rank.wrong is not None
+
+
+def first_to_fail(ranks: list[Rank]) -> Rank | None:
+    """The rank most likely to be the cause: at fault by itself, else the one that got least far."""
+    unfinished = [rank for rank in ranks if rank.stage != "done"]
+    return min(
+        unfinished,
+        key=lambda rank: (not _own_fault(rank), _STAGES.index(rank.stage), rank.trouble is None),
+        default=None,
+    )
+
+
+def fate(rank: Rank) -> str:
+    where = {
+        "import": "before it reached the others",
+        "cuda": "while starting CUDA",
+        "rendezvous": "on its way to the rendezvous",
+        "waiting": "while waiting for the others",
+        "init": "while connecting to the others",
+    }.get(rank.stage, f"in the {rank.operation}")
+    if rank.wrong:
+        return f"got a wrong result {where}: {rank.wrong}"
+    if rank.trouble is None:
+        return f"was stopped {where}"
+    verb = {"hung": "hung", "crashed": "crashed", "error": "failed"}[rank.trouble.kind]
+    return f"{verb} {where}: {rank.trouble.detail.splitlines()[0][:300]}"
+
+
+def bandwidths(round_: Round) -> list[tuple[int, float, float]]:
+    """Size, algbw and busbw in GB/s, as nccl-tests defines them for an all-reduce."""
+    ranks = round_.all_ranks
+    factor = 2 * (len(ranks) - 1) / len(ranks) if ranks else 0
+    rates = [(timing.size, timing.size / timing.seconds / 1e9) for timing in ranks[0].timings] if ranks else []
+    return [(size, algbw, algbw * factor) for size, algbw in rates]

@@ -1,0 +1,136 @@
+"""The addresses that the job would use between nodes, and what dialling them showed.
+
+The coordinator asks this what to dial, and the network checks ask it what came of that.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from preflight.agent.records.network import Address
+from preflight.facts import Connection
+from preflight.rules.findings import Unknown
+from preflight.rules.models import attribution, interfaces
+from preflight.rules.models.attribution import Pair
+from preflight.rules.models.interfaces import Choice
+from preflight.rules.view import Cluster, Node
+
+Addresses = Mapping[str, Address]  # by host
+
+_MAX_ALTERNATIVES = 6
+
+
+@dataclass(frozen=True)
+class Alternative:
+    value: str  # of the backend's SOCKET_IFNAME
+    addresses: Addresses
+
+
+class Routes:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.nccl = cluster.backend == "nccl"
+        self.variable = "NCCL_SOCKET_IFNAME" if self.nccl else "GLOO_SOCKET_IFNAME"
+        self.choices: dict[str, Choice] = {}
+        for node in cluster.nodes:
+            with contextlib.suppress(Unknown):
+                if node.context:  # without its identity, nobody can tell that the right peer answered
+                    self.choices[node.name] = node.nccl_choice if self.nccl else node.gloo_choice
+        self.addresses = {host: choice.first for host, choice in self.choices.items() if choice.first}
+        self._latest = {(each.source, each.target, each.ip): each for each in cluster.measurements.connections}
+
+    def connection(self, source: str, target: str, address: Address) -> Connection | None:
+        return self._latest.get((source, target, address.ip))
+
+    def connections(self, addresses: Addresses) -> Iterator[Connection]:
+        for each in self._latest.values():
+            if each.source in addresses and each.target in addresses and addresses[each.target].ip == each.ip:
+                yield each
+
+    def results(self, addresses: Addresses) -> dict[Pair, bool]:
+        """A pair works if both directions do."""
+        outcomes: dict[Pair, list[bool]] = defaultdict(list)
+        for each in self.connections(addresses):
+            outcomes[attribution.pair(each.source, each.target)].append(each.outcome == "ok")
+        return {ends: all(worked) for ends, worked in outcomes.items() if len(worked) == 2 or not all(worked)}
+
+    def full_size_results(self, addresses: Addresses) -> dict[Pair, bool]:
+        connected = self.results(addresses)
+        results: dict[Pair, bool] = {}
+        for each in self.connections(addresses):
+            ends = attribution.pair(each.source, each.target)
+            if connected.get(ends) and each.full_size_arrived is not None:
+                results[ends] = results.get(ends, True) and each.full_size_arrived
+        return results
+
+    def extras(self, host: str) -> tuple[Address, ...]:
+        """Addresses besides the first that may carry the job's traffic. With RDMA, none does."""
+        node = self.cluster.all_nodes[host]
+        has_rdma = node.open_rdma_ports or any(each.driver == "efa" for each in node.facts.adapters or [])
+        return () if self.nccl and has_rdma else self.choices[host].addresses[1:]
+
+    @cached_property
+    def neighbours(self) -> dict[str, set[str]]:
+        hosts = list(self.addresses)
+        return {host: {hosts[at - 1], hosts[(at + 1) % len(hosts)]} - {host} for at, host in enumerate(hosts)}
+
+    @cached_property
+    def shared_ips(self) -> set[str]:
+        """Addresses that several machines have, as every Docker host has 172.17.0.1."""
+        machines = {(each.ip, node.context.identity) for node in self._nodes for each in node.network.addresses}
+        return {ip for ip, owners in Counter(ip for ip, _ in machines).items() if owners > 1}
+
+    @cached_property
+    def alternatives(self) -> list[Alternative]:
+        """Values that give every node an address that might be reachable, the most promising first."""
+        found = []
+        for names in self._name_sets():
+            # Exact names, because `eth1` also matches eth10.
+            value = "=" + ",".join(names) if self.nccl else names[0]
+            firsts = {node.name: self._choice_with(node, value).first for node in self._nodes}
+            addresses = {host: first for host, first in firsts.items() if first and self._promising(first)}
+            if len(addresses) == len(firsts) and (self.nccl or len(names) == 1):
+                found.append(Alternative(value, addresses))
+        return sorted(found, key=self._preference)[:_MAX_ALTERNATIVES]
+
+    @cached_property
+    def suggestion(self) -> Alternative | None:
+        """The best alternative that was tried between the nodes, and worked on every one."""
+        for alternative in self.alternatives:
+            results = self.results(alternative.addresses)
+            tried = all(ends in results for ends in attribution.first_pairs(list(alternative.addresses)))
+            if tried and all(results.values()):
+                return alternative
+        return None
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return [self.cluster.all_nodes[host] for host in self.choices]
+
+    def _promising(self, address: Address) -> bool:
+        local = interfaces.is_loopback(address.ip) or interfaces.is_link_local(address.ip)
+        return address.running and not local and address.ip not in self.shared_ips
+
+    def _name_sets(self) -> list[tuple[str, ...]]:
+        """An interface that every node has; or those on a subnet that every node is on, whatever their names."""
+        hosts: dict[object, set[str]] = defaultdict(set)
+        names: dict[object, set[str]] = defaultdict(set)
+        for node in self._nodes:
+            for address in filter(self._promising, node.network.addresses):
+                for key in (address.interface, interfaces.subnet(address)):
+                    hosts[key].add(node.name)
+                    names[key].add(address.interface)
+        return list(dict.fromkeys(tuple(sorted(names[key])) for key in hosts if len(hosts[key]) == len(self.choices)))
+
+    def _choice_with(self, node: Node, value: str) -> Choice:
+        if self.nccl:
+            return interfaces.nccl_choice(node.network.addresses, node.env | {self.variable: value}, node.nccl_version)
+        return interfaces.gloo_choice(node.network.addresses, None, value)
+
+    def _preference(self, alternative: Alternative) -> tuple[bool, bool, int]:
+        host, address = next(iter(alternative.addresses.items()))
+        interface = self.cluster.all_nodes[host].network.interfaces[address.interface]
+        overlay = address.interface.startswith(("flannel", "cni", "cali", "cilium", "tun", "vxlan", "wg", "tailscale"))
+        return overlay, not interface.physical, -(interface.megabits or 0)

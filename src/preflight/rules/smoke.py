@@ -1,0 +1,201 @@
+"""The all-reduce itself, and who is to blame when it fails."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from preflight.agent.records.ranks import SWITCHES
+from preflight.facts import Round
+from preflight.job.hosts import fold
+from preflight.rules import rounds
+from preflight.rules.check import cluster_check, said_of
+from preflight.rules.culprits import Telling, tell
+from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, skip, warn
+from preflight.rules.models.attribution import Attribution
+from preflight.rules.models.trials import Diagnosis
+from preflight.rules.view import Cluster, Node
+from preflight.rules.wording import count
+
+NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
+
+_ROWS = 8
+_NOT_THE_NODES_FAULT = re.compile(
+    "out of memory|Too many open files|shared memory|Duplicate GPU|same GPU|Cannot allocate|invalid device ordinal"
+    "|Resource temporarily unavailable|Unable to find address|no socket interface"
+)
+
+
+def need_smoke(cluster: Cluster) -> None:
+    if cluster.smoke_backend is None:
+        raise Skip("turned off by --smoke off")
+
+
+def cannot_start(node: Node) -> str | None:
+    torch, backend = node.facts.torch, node.cluster.smoke_backend
+    if torch is None:
+        return node.cluster.missing("torch")
+    if torch.error:
+        return f"torch cannot be imported: {torch.error}"
+    return None if backend in torch.backends else f"torch {torch.version} was built without {backend}"
+
+
+def absent(node: Node) -> Iterator[Finding]:
+    """What to say of a node that has no result of its own."""
+    cluster = node.cluster
+    node.moot_after()
+    if reason := cannot_start(node):
+        raise Unknown(reason)
+    if cluster.measurements.timed_out:
+        raise Unknown(cluster.missing("the all-reduce"))
+    yield skip("took no part in an all-reduce that passed")
+
+
+@cluster_check("smoke.allreduce", "Does a real all-reduce give the right sum on every rank?", NODE, LINK, JOB)
+def allreduce(cluster: Cluster) -> Iterator[Finding]:
+    """Runs on the nodes that are still fit. If it fails, each node runs alone, then in pairs, then suspects with
+    proven nodes, until a node, GPU or link is named; a last round proves the rest. A failed NCCL round is repeated
+    with one path turned off at a time."""
+    need_smoke(cluster)
+    yield from _judge(cluster, "smoke.allreduce")
+
+
+@cluster_check("smoke.collectives", "Do the other collectives give the right results?", NODE, LINK, JOB)
+def collectives(cluster: Cluster) -> Iterator[Finding]:
+    """Broadcast, all-gather, reduce-scatter and all-to-all, where the backend has them. All-to-all connects every
+    pair of ranks, so it is left out above 512."""
+    need_smoke(cluster)
+    yield from _judge(cluster, "smoke.collectives")
+
+
+def _judge(cluster: Cluster, check: str) -> Iterator[Finding]:
+    counted = rounds.counted(cluster)
+    failed = [each for each in counted if not each.passed and each.purpose != "switch"]
+    named = set()
+    if failed and _check_of(failed[0]) == check:
+        for finding in _culprits(cluster, counted, failed):
+            named.update(finding.hosts)
+            yield finding
+    elif failed and check == "smoke.collectives" and not cluster.job.selects("smoke.allreduce"):
+        raise Unknown("the all-reduce before them failed")
+
+    def got_through(each: Round) -> bool:
+        return each.passed or (check == "smoke.allreduce" and _check_of(each) == "smoke.collectives")
+
+    through = [each for each in counted if each.purpose == "whole" and got_through(each)]
+    took_part = {host for each in through for host in each.ranks}
+    for node in cluster.nodes:
+        if node.name not in took_part and node.name not in named:
+            for finding in said_of([node.name], absent, node):
+                if finding.summary.startswith("torch "):
+                    finding.fix = "name the job's interpreter with --python or --setup, or add --smoke off"
+                yield finding
+    if through:
+        ranks = max(through, key=lambda each: len(each.ranks)).all_ranks
+        if check == "smoke.allreduce":
+            yield passed(f"{count(len(ranks), 'rank')} got the right sum with {through[-1].backend}")
+        else:
+            yield passed(", ".join(ranks[0].collectives))
+
+
+def _check_of(round_: Round) -> str:
+    troubled = [rank for rank in round_.all_ranks if rank.trouble or rank.wrong]
+    later = troubled and all(rank.stage == "collectives" for rank in troubled)
+    return "smoke.collectives" if later else "smoke.allreduce"
+
+
+def _culprits(cluster: Cluster, counted: list[Round], failed: list[Round]) -> Iterator[Finding]:
+    hosts = [host for host in failed[0].hosts if cluster.all_nodes[host].alive]
+    diagnosis = Diagnosis(hosts, rounds.node_trials(counted))
+    smallest: dict[str, Round] = {}
+    for each in sorted(failed, key=lambda each: len(each.ranks)):
+        for host in each.ranks if each.purpose != "gpu" else ():
+            smallest.setdefault(host, each)
+
+    def of_host(host: str) -> Finding:
+        summary = f"fails with every proven partner, though it passes alone: {_story(smallest[host], host)}"
+        return fail(NODE, summary, "drain the node, and check its network adapters, firewall and kernel log")
+
+    findings = [
+        _fails_alone(cluster.all_nodes[host], smallest[host], counted, diagnosis) for host in diagnosis.fail_alone
+    ]
+    found = Attribution(diagnosis.fail_in_company, diagnosis.bad_links, undecided=diagnosis.undecided)
+    fix = "check the fabric and the firewalls between them, and the job's network settings"
+    findings += tell(found, Telling("collective", of_host, lambda _: failed[0].backend, fix))
+    whole = [each for each in counted if each.purpose == "whole"]
+    proof = next((each for each in reversed(whole) if each.passed), None)
+    accused = {host for finding in findings for host in finding.hosts}
+    if left_out := [host for host in hosts if host not in accused and not (proof and host in proof.ranks)]:
+        if not (proof and cluster.job.need and len(proof.ranks) >= cluster.job.need):
+            summary = f"the group fails, and no node or link stands out: {_story(failed[0])}"
+            findings.append(fail(JOB, summary, "run the job with NCCL_DEBUG=INFO; look for a limit", hosts=left_out))
+    elif not findings:
+        summary = f"failed once, then passed on the same nodes: {_story(failed[0])}"
+        findings.append(warn(JOB, summary, "check again; a fault that comes and goes may end a long job", hosts=hosts))
+    for finding in findings:
+        shown = max((smallest[host] for host in finding.hosts), key=lambda each: len(each.ranks))
+        finding.evidence |= _evidence(shown, counted)
+        yield finding
+
+
+def _fails_alone(node: Node, alone: Round, counted: list[Round], diagnosis: Diagnosis) -> Finding:
+    story = _story(alone, node.name)
+    trials = rounds.gpu_trials(counted, node.name)
+    within = Diagnosis([str(index) for index in range(node.ranks)], trials)
+    unit = "GPU" if alone.backend == "nccl" else "local rank"
+
+    def spelled(index: str) -> str:
+        devices = node.visibility.devices[int(index) :] if alone.backend == "nccl" else ()
+        return f"GPU {devices[0].gpu.index} ({devices[0].gpu.bus_id})" if devices else f"{unit} {index}"
+
+    guilty = [spelled(index) for index in ([] if within.nobody_passes else within.fail_alone) + within.fail_in_company]
+    guilty += [f"the path between {spelled(a)} and {spelled(b)}" for a, b in within.bad_links]
+    summary = f"fails even alone{', narrowed to ' + ', '.join(guilty) if guilty else ''}: {story}"
+    # Where every node fails the same way, the job is what they have in common.
+    hardware = not diagnosis.nobody_passes or (guilty and alone.backend == "nccl" and len(diagnosis.members) == 1)
+    if hardware and not _lacks_resources(alone):
+        return fail(NODE, summary, "drain the node, and read its kernel log", hosts=[node.name])
+    return fail(
+        JOB, summary, "check the job's torch, variables and limits, and who else uses the node", hosts=[node.name]
+    )
+
+
+def _lacks_resources(round_: Round) -> bool:
+    """Errors that another user, or other settings, would not meet."""
+    said = " ".join(
+        text for rank in round_.all_ranks for text in (rank.trouble.detail if rank.trouble else "", *rank.warnings)
+    )
+    return _NOT_THE_NODES_FAULT.search(said) is not None
+
+
+def _story(round_: Round, host: str | None = None) -> str:
+    if host in round_.errors or (round_.errors and not host):
+        return round_.errors[host or next(iter(round_.errors))]
+    rank = rounds.first_to_fail(round_.ranks[host] if host else round_.all_ranks)
+    rank = rank or rounds.first_to_fail(round_.all_ranks)
+    return f"a rank {rounds.fate(rank)}" if rank else "the round did not finish"
+
+
+def _evidence(round_: Round, counted: list[Round]) -> dict[str, Any]:
+    by_fate = defaultdict(list)
+    for host, ranks in round_.ranks.items():
+        for rank in ranks:
+            by_fate["finished" if rank.stage == "done" else rounds.fate(rank)].append((host, rank))
+    evidence: dict[str, Any] = {
+        "ranks": [
+            {
+                "hosts": fold({host for host, _ in ranks}),
+                "ranks": fold(str(each.rank) for _, each in ranks),
+                "fate": fate,
+            }
+            for fate, ranks in list(by_fate.items())[:_ROWS]
+        ]
+    }
+    if warnings := [line for rank in round_.all_ranks for line in rank.warnings + rank.output]:
+        evidence["output"] = warnings[:_ROWS]
+    switched = [each for each in counted if each.switch and set(each.ranks) == set(round_.ranks)]
+    if cure := next((each.switch for each in switched if each.passed and each.switch), None):
+        evidence["broken path"] = f"{SWITCHES[cure]}: it passes with {cure}, which is slower and no fix"
+    elif switched:
+        evidence["still fails with"] = " ".join(str(each.switch) for each in switched)
+    return evidence

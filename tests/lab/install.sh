@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs what the lab needs: Debian packages (as root), and into .lab/ two releases of libnccl and two bare Pythons.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+if [ "$(id -u)" != 0 ]; then
+    echo "Not root: the tests that need a lab will skip." >&2
+    exit
+fi
+
+packages=(gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh)
+if command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
+    # The lab starts its own daemons. Installing must not start one that the network can reach.
+    if [ ! -e /usr/sbin/policy-rc.d ]; then
+        trap 'rm /usr/sbin/policy-rc.d' EXIT
+        printf '#!/bin/sh\nexit 101\n' | install -m 755 /dev/stdin /usr/sbin/policy-rc.d
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
+fi
+
+# One from before NCCL changed its rules for interfaces, and one from after.
+for version in 2.21.5 2.30.7; do
+    [ -d ".lab/nccl-$version" ] ||
+        .venv/bin/pip install --quiet --no-deps --target ".lab/nccl-$version" "nvidia-nccl-cu12==$version"
+done
+
+for wanted in oldest=python=3.8 newest=python; do
+    if [ ! -x ".lab/python-${wanted%%=*}/bin/python" ] && command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$PWD/.lab/python-${wanted%%=*}" --channel conda-forge "${wanted#*=}"
+    fi
+done

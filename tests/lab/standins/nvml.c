@@ -1,0 +1,72 @@
+/* A libnvidia-ml.so.1 that the real pynvml loads.
+ *
+ * It answers from the file named by STANDIN_NVML, which has a line "GPU.Call=answer" for each thing it knows; GPU is
+ * an index, or "-" for calls about the whole system. An answer is a list of numbers, a text, "!CODE" for an error,
+ * "!hang" or "!crash". A call with no line is not supported.
+ */
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, SYSTEM = -1 };
+typedef void *Device;
+typedef unsigned long long Big;
+
+static char text[1024];
+static Big numbers[8];
+
+static int answer(long gpu, const char *call) {
+    char key[128], line[1024];
+    int length = gpu == SYSTEM ? sprintf(key, "-.%s=", call) : sprintf(key, "%ld.%s=", gpu, call);
+    FILE *file = fopen(getenv("STANDIN_NVML"), "r");
+    int found = 0;
+    while (!found && fgets(line, sizeof line, file)) found = !strncmp(line, key, length);
+    fclose(file);
+    if (!found) return NOT_SUPPORTED;
+    line[strcspn(line, "\n")] = 0;
+    strcpy(text, line + length);
+    while (!strcmp(text, "!hang")) pause();
+    if (!strcmp(text, "!crash")) raise(SIGSEGV);
+    if (text[0] == '!') return atoi(text + 1);
+    char *rest = text;
+    for (int i = 0; i < 8; i++) numbers[i] = strtoull(rest, &rest, 0);
+    return SUCCESS;
+}
+
+#define ASK(gpu, call) do { int status = answer(gpu, call); if (status) return status; } while (0)
+#define INDEX(device) ((long)(device) - 1)
+#define TEXT(call) int nvmlDeviceGet##call(Device d, char *out, unsigned size) \
+    { ASK(INDEX(d), #call); snprintf(out, size, "%s", text); return SUCCESS; }
+#define ONE(call, type) int nvmlDeviceGet##call(Device d, type *out) \
+    { ASK(INDEX(d), #call); *out = numbers[0]; return SUCCESS; }
+#define TWO(call) int nvmlDeviceGet##call(Device d, unsigned *a, unsigned *b) \
+    { ASK(INDEX(d), #call); *a = numbers[0]; *b = numbers[1]; return SUCCESS; }
+
+int nvmlInitWithFlags(unsigned flags) { return answer(SYSTEM, "Init"); }
+int nvmlShutdown(void) { return SUCCESS; }
+const char *nvmlErrorString(int code) { return "a stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { ASK(SYSTEM, "Driver"); snprintf(out, size, "%s", text); return SUCCESS; }
+int nvmlSystemGetCudaDriverVersion(int *out) { ASK(SYSTEM, "Cuda"); *out = numbers[0]; return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *out) { ASK(SYSTEM, "Count"); *out = numbers[0]; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { ASK(index, "Handle"); *out = (Device)(index + 1L); return SUCCESS; }
+
+TEXT(UUID)
+TEXT(Name)
+TWO(CudaComputeCapability)
+TWO(MigMode)
+
+struct PciInfo { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; };
+int nvmlDeviceGetPciInfo_v3(Device d, struct PciInfo *out) {
+    ASK(INDEX(d), "PciInfo");
+    snprintf(out->id, sizeof out->id, "%.31s", text);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo(Device d, Big *total_free_used) {
+    ASK(INDEX(d), "MemoryInfo");
+    memcpy(total_free_used, numbers, 3 * sizeof(Big));
+    return SUCCESS;
+}

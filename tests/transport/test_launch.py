@@ -1,0 +1,117 @@
+"""Starting the agent on nodes as they come."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import hardware
+from tests.lab.cluster import PREFLIGHT, NodeSpec
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def facts(result, host="n1"):
+    assert result.code == 0, result
+    return result["nodes"][host]["facts"]
+
+
+@pytest.mark.parametrize("which", ["oldest", "newest"])
+def test_a_bare_python_is_enough(lab, which):
+    python = hardware.tool(f"python-{which}/bin/python")
+    node = NodeSpec(nvml=hardware.gpus(2), sys=hardware.adapter("mlx5_0"), verbs="mlx5_0")
+    result = lab(3, node).check("n[1-3]", "--python", python, "--smoke", "off")
+    assert facts(result)["troubles"] == {}
+    assert facts(result)["context"]["python_version"].startswith("3.8.") == (which == "oldest")
+    assert result.findings("net.route", "pass")
+    assert result.findings("rdma.register", "pass")
+
+
+def test_banners_and_other_login_shells_do_no_harm(lab):
+    cluster = lab(3, n2=NodeSpec(shell="/bin/tcsh"), n3=NodeSpec(shell="/bin/zsh"))
+    for node, start_up in (("n1", ".bashrc"), ("n2", ".tcshrc"), ("n3", ".zshenv")):
+        (cluster.home(node) / start_up).write_text("echo '{\"id\": 0}'; printf 'Welcome \\377'\n")
+        (cluster.home(node) / "json.py").write_text("raise SystemExit(1)")
+    for setup in ([], ["--setup", "echo loading"]):
+        assert cluster.check("n[1-3]", "--smoke", "off", *setup)["good_hosts"] == ["n1", "n2", "n3"]
+
+
+def test_setup_and_variables_reach_the_agent_as_text(lab):
+    cluster = lab(1)
+    (cluster.home("n1") / ".bash_profile").write_text("module() { export NCCL_ALGO=$2 NCCL_PROTO=LL; }")
+    (cluster.home("n1") / ".bashrc").write_text(
+        'return\n# >>> conda initialize >>>\nconda() { export UCX_TLS="$2"; }\n# <<< conda initialize <<<\n'
+    )
+    (cluster.folder / "job.env").write_text("export NCCL_PROTO='Simple'\n")
+    awkward = "a b $(touch pwned) 'c' \"d\""
+    setup = "module load Ring && conda activate rc; cat"
+    result = cluster.check(
+        "n1", "--only", "node", "--setup", setup, "--env-file", "job.env", "--env", f"FI_X={awkward}"
+    )
+    assert facts(result)["env"] == {"NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple", "UCX_TLS": "rc", "FI_X": awkward}
+    assert not (cluster.home("n1") / "pwned").exists()
+    failed = cluster.check("n1", "--only", "node", "--setup", "no-such-module load")
+    assert "no-such-module: command not found" in failed.one("node.agent", "fail")["summary"]
+
+
+def test_a_setup_that_hangs_is_not_left_running(lab):
+    cluster = lab(1)
+    assert cluster.check("n1", "--setup", "sleep 600", "--timeout", 2).code == 3
+    cluster.wait_until(lambda: not cluster.processes(), seconds=10)
+
+
+def test_the_cache_is_private_reused_and_repaired(lab):
+    cluster = lab(1)
+    facts(cluster.check("n1", "--only", "node"))
+    (cached,) = (cluster.home("n1") / ".cache/preflight").iterdir()
+    inode = cached.stat().st_ino
+    assert cached.stat().st_mode & 0o077 == 0
+    facts(cluster.check("n1", "--only", "node"))
+    assert cached.stat().st_ino == inode
+    next(cached.rglob("main.*.pyc")).write_bytes(b"damaged")
+    facts(cluster.check("n1", "--only", "node"))
+    assert [each.stat().st_ino != inode for each in cached.parent.iterdir()] == [True]
+
+
+@pytest.mark.parametrize("options", ["ro", "size=8k"])
+def test_a_read_only_or_full_home(lab, tmp_path, options):
+    home, temporary = tmp_path / "home", tmp_path / "tmp"
+    home.mkdir()
+    temporary.mkdir()
+    node = NodeSpec(env={"HOME": home, "TMPDIR": temporary}, before_sshd=f"mount -t tmpfs -o {options} home {home}")
+    facts(lab(1, node).check("n1", "--only", "node"))
+    assert list(temporary.iterdir()) == []
+
+
+def test_nodes_that_share_a_home_unpack_at_once(lab, tmp_path):
+    result = lab(6, NodeSpec(env={"HOME": tmp_path})).check("n[1-6]", "--smoke", "off")
+    assert result["verdict"] == "pass", result
+    assert len(list((tmp_path / ".cache/preflight").iterdir())) == 1
+
+
+@pytest.mark.parametrize("afterwards", ["echo nonsense; cat >/dev/null", "yes {}", "cat /dev/zero"])
+def test_an_agent_that_answers_garbage_or_without_end(lab, afterwards):
+    cluster = lab(1)
+    impostor = cluster.folder / "impostor"
+    impostor.write_text(f"echo preflight-bootstrap:python 3.11; echo preflight-bootstrap:ready; {afterwards}")
+    result = cluster.check("n1", "--python", f"sh {impostor}", "--smoke", "off")
+    assert "make no sense" in result.one("node.agent", "fail")["summary"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(lab, tmp_path, source):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, REPOSITORY)
+        package = next(tmp_path.glob("*.whl"))
+    else:
+        package = f"git+{REPOSITORY.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    run(sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", "install", "--no-compile", package)
+    cluster = lab(2)
+    installed = cluster.check("n[1-2]", "--python", sys.executable, program=tmp_path / "venv/bin/preflight")
+    assert (installed["verdict"], installed["smoke"]["world_size"]) == ("pass", 2), installed
+    assert installed["findings"][0] == cluster.check("n[1-2]", "--only", "node", program=PREFLIGHT)["findings"][0]
