@@ -7,7 +7,7 @@ run: $(BIN)/preflight  ## Check this machine, all-reduce included
 	$(BIN)/preflight check
 
 test: lab  ## Every test. Those that need root or a GPU skip without
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-fast: $(BIN)/preflight  ## The tests that need no lab
 	$(BIN)/pytest -m 'not lab and not gpu'

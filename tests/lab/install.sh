@@ -8,7 +8,7 @@ if [ "$(id -u)" != 0 ]; then
     exit
 fi
 
-packages=(gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh)
+packages=(clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh)
 if command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The lab starts its own daemons. Installing must not start one that the network can reach.
     if [ ! -e /usr/sbin/policy-rc.d ]; then

@@ -17,7 +17,6 @@ from preflight.report.model import ExitCode
 app = typer.Typer(
     help="Will this distributed job run on these nodes? If not, whose fault is it, and what is the fix?",
     epilog="Example: preflight check 'gpu[01-16]' --nproc-per-node 8",
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -44,7 +43,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # both leave the nodes clean
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     try:
-        app(prog_name="preflight")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="preflight", standalone_mode=False))
+    except typer.TyperException as error:
+        complain(error.format_message())
+        sys.exit(ExitCode.USAGE)
     except UsageError as error:
         complain(str(error))
         sys.exit(ExitCode.USAGE)

@@ -36,7 +36,7 @@ class RoundRunner:
         """`group` has each host's local ranks."""
         number, started = next(self._numbers), time.monotonic()
         result = Round(purpose, self._backend, {host: [] for host in group}, switch=switch)
-        sessions, master = self._fleet.sessions, self._store_host(group)
+        sessions, master = self._fleet.sessions, next(iter(group))
         try:
             port = await sessions[master].ask(OpenStore(number, _NCCL_STARTUP_SECONDS), int)
         except NoAnswer as error:
@@ -66,17 +66,12 @@ class RoundRunner:
         self._fleet.measurements.rounds.append(result)
         return result
 
-    def _store_host(self, group: Mapping[str, list[int]]) -> str:
-        """The first that the others have an address for: a name on 127.0.1.1 leaves a host without."""
-        addresses = self._routes.addresses
-        usable = (host for host in group if host in addresses and not addresses[host].ip.startswith("127."))
-        return next(usable, next(iter(group)))
-
     def _plans(
         self, group: Mapping[str, list[int]], number: int, master: str, port: int, purpose: Purpose, switch: str | None
     ) -> dict[str, RunRanks]:
         job, addresses = self._fleet.job, self._routes.addresses
         world_size = sum(map(len, group.values()))
+        store = self._routes.master_address(master)
         nccl = self._backend == "nccl"
         gloo_seconds = _GLOO_SECONDS + _GLOO_SECONDS_PER_RANK * world_size
         sizes = _SIZES[self._backend] if job.selects("smoke.bandwidth") else []
@@ -88,7 +83,7 @@ class RoundRunner:
             host: RunRanks(
                 round=number,
                 backend=self._backend,
-                store_ip=addresses[master].ip if host != master and master in addresses else "localhost",
+                store_ip=store.ip if store and host != master else "localhost",
                 store_port=port,
                 world_size=world_size,
                 first_rank=first_rank,

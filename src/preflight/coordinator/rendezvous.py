@@ -40,7 +40,9 @@ async def try_rendezvous(fleet: Fleet) -> None:
             attempt = Rendezvous(master, given, Listening(fleet.job.master_port), resolved=resolved)
         else:
             master = candidates[0]
-            attempt = Rendezvous(master, routes.addresses[master].ip, Listening(fleet.job.master_port))
+            attempt = Rendezvous(
+                master, (routes.master_address(master) or routes.addresses[master]).ip, Listening(fleet.job.master_port)
+            )
         peers = [host for host in connected if host not in tried]
         try:
             await _attempt(fleet, attempt, peers, routes)

@@ -16,7 +16,7 @@ FROZEN_AFTER_BEATS = 15
 _BEATS_PER_OURS = 10
 _REQUEST_SECONDS = 1800  # a backstop: the agent has a shorter deadline for everything that it does
 _FAREWELL_SECONDS = 5
-_MAX_BYTES_PER_BEAT = 64 << 20
+_MAX_LINES_PER_BEAT = 10_000
 
 
 class NoAnswer(Exception):
@@ -34,7 +34,7 @@ class Session:
         self.host, self.facts, self._channel = host, facts, channel
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[_Reply]] = {}
-        self._bytes_this_beat = 0
+        self._lines_this_beat = 0
         self._tasks = [asyncio.ensure_future(self._listen()), asyncio.ensure_future(self._beat())]
 
     async def ask(self, request: Record, answer: type[T]) -> T:
@@ -73,12 +73,12 @@ class Session:
     async def _listen(self) -> None:
         try:
             while (line := await self._channel.output.readline()).endswith(b"\n"):
-                self._bytes_this_beat += len(line)
+                self._lines_this_beat += 1
                 reply = msgspec.json.decode(line, type=_Reply)
                 waiting = None if reply.id is None else self._waiting.get(reply.id)
                 if waiting and not waiting.done():
                     waiting.set_result(reply)
-                if self._bytes_this_beat > _MAX_BYTES_PER_BEAT:
+                if self._lines_this_beat > _MAX_LINES_PER_BEAT:
                     raise ValueError("it answers without end")
         except ValueError as error:  # not JSON, or a line past the limit
             self._lose(NodeError("garbage", str(error)))
@@ -92,8 +92,8 @@ class Session:
             if beat % _BEATS_PER_OURS == 0:
                 self._channel.send(HEARTBEAT)
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            silent = 0 if self._bytes_this_beat else silent + 1
-            self._bytes_this_beat = 0
+            silent = 0 if self._lines_this_beat else silent + 1
+            self._lines_this_beat = 0
             if silent >= FROZEN_AFTER_BEATS:
                 self._lose(NodeError("frozen", f"no heartbeat for {silent * HEARTBEAT_SECONDS:.0f} s"))
                 return

@@ -45,8 +45,11 @@ def _no_driver(node: Node, error: NvmlError) -> Finding:
         return fail(JOB, summary, _GIVE_GPUS)
     if error.code == NvmlCode.LIBRARY_NOT_FOUND and loaded:
         return fail(JOB, summary, "add the folder of libnvidia-ml.so.1 to LD_LIBRARY_PATH")
-    if error.code == NvmlCode.LIBRARY_NOT_FOUND and not node.bus_ids:
-        summary = "no NVIDIA driver, and no NVIDIA GPU on the PCI bus"
+    # One image often serves nodes with GPUs and without, so an idle driver alone proves no defect.
+    should_have_gpus = node.job.gpus or any(peer.own_gpus for peer in node.cluster.nodes)
+    idle_driver = error.code == NvmlCode.DRIVER_NOT_LOADED and not should_have_gpus
+    if not node.bus_ids and (idle_driver or error.code == NvmlCode.LIBRARY_NOT_FOUND):
+        summary += ", and there is no NVIDIA GPU on the PCI bus"
         return fail(JOB, summary, "leave this node out, or use --backend gloo for a job on CPUs")
     return fail(NODE, summary, "install or load the NVIDIA driver (modprobe nvidia); the kernel log says why it failed")
 

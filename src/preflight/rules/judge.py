@@ -15,10 +15,12 @@ _SUMMARIES_IN_A_PASS = 3
 
 def judge(cluster: Cluster, leaving_out: str = "") -> list[Finding]:
     findings = []
+    position = {host: number for number, host in enumerate(cluster.job.hosts)}
     for check in CHECKS.values():
         if check.family != leaving_out:
             for finding in _folded(_said_by(check, cluster)):
                 finding.check = check.id
+                finding.hosts = sorted(finding.hosts, key=position.__getitem__)
                 for link in finding.links:
                     link.check = check.id
                 cluster.note(finding)

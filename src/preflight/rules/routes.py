@@ -105,6 +105,13 @@ class Routes:
                 return alternative
         return None
 
+    def master_address(self, host: str) -> Address | None:
+        """On the job's interface. A name that resolves to 127.0.1.1 gives none, so then one that was seen to work."""
+        address = self.addresses.get(host)
+        if address and self.choices[host].by_name and interfaces.is_loopback(address.ip) and self.suggestion:
+            return self.suggestion.addresses[host]
+        return address
+
     @property
     def _nodes(self) -> list[Node]:
         return [self.cluster.all_nodes[host] for host in self.choices]

@@ -152,9 +152,7 @@ class Node:
         bus, nvml = self.facts.gpu_bus, self.facts.nvml
         if bus and (bus.module_loaded or self.bus_ids):
             return True
-        # CUDA images carry the library onto machines with no GPU, so it alone proves nothing.
-        absent = (NvmlCode.LIBRARY_NOT_FOUND, NvmlCode.DRIVER_NOT_LOADED)
-        return nvml is not None and not (nvml.error and nvml.error.code in absent)
+        return nvml is not None and not (nvml.error and nvml.error.code == NvmlCode.LIBRARY_NOT_FOUND)
 
     @property
     def bus_ids(self) -> list[str]:

@@ -42,15 +42,18 @@ def further_pairs(hosts: Sequence[str], results: Mapping[Pair, bool]) -> list[Pa
     """Untried pairs around the failures: a node or a side that seems cut off may only have had unlucky peers."""
     groups = _groups(hosts, results)
     main = groups[0] if groups and len(groups[0]) > 1 else []
-    troubled = {host for ends, worked in results.items() if not worked for host in ends}
+    in_main = set(main)
+    # Those that only witnessed an outsider's failure need no more tries.
+    on_bad_links = {
+        host for ends, worked in results.items() if not worked and in_main.issuperset(ends) for host in ends
+    }
     pairs = []
-    for offset, host in enumerate(host for host in hosts if host in troubled):
+    for offset, host in enumerate(host for host in hosts if host not in in_main or host in on_bad_links):
         pairs += [pair(host, peer) for peer in _spread(main, offset) if peer != host]
-    for a, b in itertools.combinations([group for group in groups if len(group) > 1][:_EXTRA_PEERS], 2):
+    sides = [group for group in groups if len(group) > 1][:_EXTRA_PEERS]
+    for a, b in itertools.combinations(sides, 2):
         pairs += map(pair, _spread(a, 0), _spread(b, 1))
-    for group in groups[1:_EXTRA_PEERS]:
-        alone = [each[0] for each in groups if len(each) == 1][:ALL_PAIRS_UP_TO]
-        pairs += [pair(host, group[0]) for host in alone if host != group[0]]
+    pairs += [pair(group[0], side[0]) for group in groups if len(group) == 1 for side in sides]
     return [ends for ends in dict.fromkeys(pairs) if ends not in results]
 
 

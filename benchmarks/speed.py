@@ -1,0 +1,70 @@
+"""`make bench`: each piece of work beside its baseline, in one run on the lab. Name benchmarks to run only those."""
+
+import statistics
+import sys
+import time
+
+from tests.lab.cluster import PREFLIGHT, Lab, ip, missing
+
+REPEATS = 5
+
+ONE_ALL_REDUCE = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+def timed(lab, *command, exits=0):
+    def run():
+        started = time.perf_counter()
+        done = lab.run(*command, timeout=900)
+        assert done.returncode == exits, done
+        return time.perf_counter() - started
+
+    return run
+
+
+def compare(title, ours, baseline, limit):
+    """Turn about, so that a busy spell falls on both. The first turn fills the caches and isn't counted."""
+    turns = [(ours(), baseline()) for _ in range(REPEATS + 1)][1:]
+    mine, theirs = (statistics.median(times) for times in zip(*turns, strict=True))
+    verdict = "met" if mine / theirs <= limit else "MISSED"
+    print(f"| {title} | {mine:.2f} s | {theirs:.2f} s | {mine / theirs:.2f} | {limit:g}, {verdict} |", flush=True)
+
+
+def whole_check(lab, exits=0):
+    return timed(lab, PREFLIGHT, "check", "n[1-4]", "--nproc-per-node", 2, exits=exits)
+
+
+def torchrun():
+    with Lab(4) as lab:
+        (lab.folder / "job.py").write_text(ONE_ALL_REDUCE)
+        launch = f"{sys.executable} -m torch.distributed.run --nnodes 4 --nproc-per-node 2 --master-addr {ip('n1')}"
+        on_each = f"{launch} --node-rank $((${{HOSTNAME#n}} - 1)) {lab.folder}/job.py"
+        baseline = timed(lab, "clush", "-S", "-w", "n[1-4]", on_each)
+        compare("The whole check, 4 nodes × 2 ranks; torchrun", whole_check(lab), baseline, 0.5)
+
+
+def probes():
+    with Lab(64) as lab:
+        ours = timed(lab, PREFLIGHT, "check", "n[1-64]", "--smoke", "off")
+        baseline = timed(lab, "clush", "-S", "-w", "n[1-64]", f"{sys.executable} -c 'import psutil, ifaddr, pynvml'")
+        compare("`--smoke off`, 64 nodes; clush", ours, baseline, 2.5)
+
+
+def cut_link():
+    with Lab(4) as cut, Lab(4) as healthy:
+        cut.cut("n2", "n4")
+        compare("4 nodes with a cut link; the same when healthy", whole_check(cut, exits=1), whole_check(healthy), 3)
+
+
+BENCHMARKS = {each.__name__: each for each in (torchrun, probes, cut_link)}
+
+if __name__ == "__main__":
+    if reason := missing():
+        sys.exit(reason)
+    print("| Work; baseline | preflight | Baseline | Ratio | At most |\n|---|---|---|---|---|")
+    for name in sys.argv[1:] or BENCHMARKS:
+        BENCHMARKS[name]()

@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from preflight.agent.records.gpu import NvmlError
+from preflight.agent.records.wire import Trouble
+from preflight.facts import Failure
+from preflight.job.inputs import UsageError
+from preflight.report import catalogue, text
+from preflight.report.model import load_report
+from tests.facts import Scene
+
+
+def test_the_catalogue_page_is_current():
+    page = Path(__file__).parents[2] / "checks/README.md"
+    assert page.read_text() == catalogue.markdown(), "run make catalogue"
+
+
+def test_a_saved_report_opens_whole(tmp_path):
+    report = Scene(3, nproc_per_node=8).report()
+    (tmp_path / "r.json").write_text(report.to_json())
+    assert load_report(tmp_path / "r.json") == report
+
+
+@pytest.mark.parametrize(("content", "said"), [("[]", "not a preflight report"), ('{"schema": 99}', "upgrade")])
+def test_what_is_no_report(tmp_path, content, said):
+    (tmp_path / "r.json").write_text(content)
+    with pytest.raises(UsageError, match=said):
+        load_report(tmp_path / "r.json")
+
+
+def test_the_contract():
+    scene = Scene(3)
+    scene.last.nvml.gpus[0].errors = {"nvmlDeviceGetName": NvmlError(15, "GPU is lost")}
+    report = json.loads(scene.report().to_json())
+    assert (report["schema"], report["verdict"], report["smoke"]) == (1, "fail", None)
+    assert (report["good_hosts"], report["bad_hosts"], report["bad_links"]) == (["n1", "n2"], ["n3"], [])
+    assert [node["verdict"] for node in report["nodes"].values()] == ["pass", "pass", "fail"]
+    assert [
+        (each["status"], each["blame"], each["hosts"]) for each in report["findings"] if each["check"] == "gpu.lost"
+    ] == [
+        ("pass", None, ["n1", "n2"]),
+        ("fail", "node", ["n3"]),
+    ]
+
+
+def test_exit_codes():
+    unanswered = Scene(2)
+    unanswered.last.host, unanswered.last.troubles = None, {"host": Trouble("hung", "no answer")}
+    assert (unanswered.report().exit_code, unanswered.report().good_hosts) == (3, ["n1"])
+    assert Scene(only=["smoke"]).report().exit_code == 3
+    assert Scene().env(NCCL_TYPO="1").report().exit_code == 0
+    assert Scene(strict=True).env(NCCL_TYPO="1").report().exit_code == 1
+
+
+def test_a_shared_fault_is_told_once():
+    shown = text.render(Scene(12, nproc_per_node=5).report()).plain
+    assert shown.count("✗") == 1
+    assert "✗ gpu.ranks  n[1-12]" in shown
+
+
+def test_a_nodes_text_cannot_drive_the_terminal():
+    scene = Scene()
+    scene.last.failure = Failure("died", "\x1b[2J[bold]x\x9b\r")
+    assert "\\x1b[2J[bold]x\\x9b\\r" in text.render(scene.report()).plain
