@@ -3,19 +3,47 @@
 import itertools
 from datetime import datetime, timezone
 
-from preflight.agent.records.gpu import Gpu, GpuBus, Nvml, PciGpu
+import msgspec
+
+from preflight.agent.records.gpu import Gpu, GpuBus, KernelLog, Nvml, PciGpu
 from preflight.agent.records.network import Address, Interface, Listening, Network, OwnName
 from preflight.agent.records.node import Context, Host, Limit, NcclFiles, Space
 from preflight.agent.records.rdma import Adapter, Port, Registration, Verbs
-from preflight.facts import Connection, Facts, Measurements, NodeFacts, Rendezvous
+from preflight.facts import Clock, Connection, Facts, Measurements, NodeFacts, RdmaTrial, Rendezvous
 from preflight.job.environment import Variable
+from preflight.job.profile import NodeRules, Profile
 from preflight.job.spec import Job
 from preflight.report.build import build_report
+from preflight.rules.models.attribution import first_pairs
+from preflight.rules.view import Cluster
 from tests.lab.hardware import bus_id
 
 
 def gpu(index):
-    return Gpu(index, f"GPU-{index:02x}ab-cdef", bus_id(index), "NVIDIA H100", 80 << 30, "9.0", mig_enabled=False)
+    return Gpu(
+        index,
+        f"GPU-{index:02x}ab-cdef",
+        bus_id(index),
+        "NVIDIA H100",
+        80 << 30,
+        "9.0",
+        mig_enabled=False,
+        memory_used_bytes=480 << 20,
+        processes=[],
+        compute_mode=0,
+        ecc_enabled=True,
+        ecc_corrected=0,
+        ecc_uncorrected=0,
+        remap_pending=False,
+        remap_failed=False,
+        clock_reasons=1,
+        power_state=0,
+        pcie_width=16,
+        nvlinks=[True] * 18,
+        fabric_state=3,
+        fabric_status=0,
+        recovery_action=0,
+    )
 
 
 def adapter(name, state="ACTIVE", gigabits=400.0, layer="InfiniBand"):
@@ -44,8 +72,21 @@ def node(number, gpus=4):
             "32768-60999",
         ),
         own_name=OwnName([ip], ip),
-        host=Host(Limit(None, None), False, Space(64 << 30, 64 << 30)),
-        gpu_bus=GpuBus([PciGpu(bus_id(index), "nvidia") for index in range(gpus)], True, []),
+        host=Host(
+            Limit(None, None),
+            False,
+            Space(64 << 30, 64 << 30),
+            Limit(1024, 1 << 20),
+            Limit(None, None),
+            Limit(8 << 20, None),
+            2000 << 30,
+            1900 << 30,
+        ),
+        disks={"tmp": Space(1 << 40, 1 << 39)},
+        kernel_log=KernelLog(True),
+        counters={},
+        clock=Clock(0.0, 0.01),
+        gpu_bus=GpuBus([PciGpu(bus_id(index), "nvidia") for index in range(gpus)], True, [], peer_memory=["nv_mem"]),
         nvml=Nvml(None, "550.163.01", 12040, [gpu(index) for index in range(gpus)]),
     )
     with_adapters(facts, adapter("mlx5_0"), adapter("mlx5_1"))
@@ -71,7 +112,20 @@ class Scene:
         self.job.env = {name: Variable(value, "--env") for name, value in variables.items()}
         return self
 
+    def profile(self, **table):
+        self.job.profile = Profile("test", msgspec.convert(table, NodeRules))
+        return self
+
+    def rdma_error(self, a, port_a, b, port_b):
+        """Replace this to plant faults in the fabric."""
+
     def report(self):
+        nodes = Cluster(self.job, Facts(self.nodes, self.measurements)).nodes
+        ports = {node.name: [each.name for each in node.open_rdma_ports] for node in nodes}
+        self.measurements.rdma = [
+            RdmaTrial(a, b, ports[a], ports[b], [[self.rdma_error(a, x, b, y) for y in ports[b]] for x in ports[a]])
+            for a, b in first_pairs([host for host in ports if ports[host]]) or [(host, host) for host in ports]
+        ]
         return build_report(self.job, Facts(self.nodes, self.measurements), datetime.now(timezone.utc), 1.0)
 
     def problems(self):

@@ -1,12 +1,12 @@
 """Everything that a run observed. Rules see this and the job, and nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
 from preflight.agent.records.network import DialOutcome, Listening
-from preflight.agent.records.node import NcclLibrary, Survey
+from preflight.agent.records.node import NcclLibrary, PathState, SiteResult, Survey
 from preflight.agent.records.ranks import Rank, Torch
 from preflight.agent.records.rdma import Registration
 from preflight.job.spec import Backend
@@ -23,6 +23,11 @@ class Failure(Struct):
     fix: str = ""  # where only the transport knows it
 
 
+class Clock(Struct):
+    ahead_seconds: float  # of the coordinator's
+    uncertainty_seconds: float
+
+
 @dataclass
 class NodeFacts(Survey):
     transport: str = ""
@@ -32,6 +37,10 @@ class NodeFacts(Survey):
     nccl: NcclLibrary | None = None
     registrations: list[Registration] | None = None
     torch: Torch | None = None
+    counters_later: dict[str, dict[str, int]] | None = None
+    clock: Clock | None = None
+    paths: dict[str, PathState] = field(default_factory=dict)
+    site: dict[str, SiteResult] = field(default_factory=dict)
 
 
 class Connection(Struct, omit_defaults=True):
@@ -49,6 +58,16 @@ class Transfer(Struct):
     target: str
     bytes_per_second: float
     alone: bool = False  # measured again, with nothing else under way
+
+
+class RdmaTrial(Struct, omit_defaults=True):
+    """Two nodes, each port of one with each of the other."""
+
+    a: str
+    b: str
+    ports_a: list[str]
+    ports_b: list[str]
+    errors: list[list[str | None]]  # by port of a, then of b
 
 
 class Rendezvous(Struct):
@@ -93,6 +112,7 @@ class Measurements(Struct):
 
     connections: list[Connection] = []
     transfers: list[Transfer] = []
+    rdma: list[RdmaTrial] = []  # of two for one pair, the later counts
     rendezvous: list[Rendezvous] = []
     rounds: list[Round] = []
     timed_out: bool = False

@@ -64,7 +64,7 @@ def test_registration_fails_under_a_low_memlock_limit(lab, limit, spelled):
 
 def test_root_registers_and_is_told_what_that_hides(lab):
     cluster = lab(1, rdma_node(64 << 10))
-    result = cluster.check("n1", "--smoke", "off")
+    result = cluster.check("n1", "--only", "rdma.register,rdma.memlock")
     assert (result.code, result.one("rdma.register", "pass")["hosts"]) == (0, ["n1"]), result
     assert "root is exempt" in result.one("rdma.memlock", "warn")["summary"]
     assert (cluster.folder / "n1/verbs.log").read_text() == f"mlx5_0 {256 << 20} 15\n"

@@ -32,6 +32,7 @@ class NodeSpec:
     sys: dict = field(default_factory=dict)  # files under /sys/class and /sys/bus
     verbs: str | None = None  # the adapters that the stand-in libibverbs lists
     torch: dict | None = None  # see standins/sitecustomize.py
+    kmsg: str = ""  # the kernel log
     memlock: int | None = None
     own_name: str | None = None  # what the node's name resolves to on the node
     shell: str = "/bin/bash"
@@ -182,6 +183,7 @@ class Lab:
             for name, text in spec.sys.items():
                 (own / "sys" / name).parent.mkdir(parents=True, exist_ok=True)
                 (own / "sys" / name).write_text(text + "\n")
+            (own / "kmsg").write_text(spec.kmsg)
             (own / "sshd_config").write_text(self._sshd_config(node, spec))
             (own / "start").write_text(self._node_script(node, spec))
 
@@ -221,6 +223,7 @@ class Lab:
             for link in /sys/class/net/*; do ln -s "$(realpath $link)" {own}/sys/class/net/; done
             mount --bind {own}/sys/class /sys/class
             mount --bind {own}/sys/bus /sys/bus
+            mount --bind {own}/kmsg /dev/kmsg
             {spec.before_sshd}
             exec {limit} /usr/sbin/sshd -f {own}/sshd_config -E {own}/sshd.log
         """

@@ -36,6 +36,18 @@ def gpus(count, **answers):
             "MemoryInfo": f"{80 << 30} {80 << 30} 0",
             "CudaComputeCapability": "9 0",
             "MigMode": "0 0",
+            "EccMode": "1 1",
+            "TotalEccErrors": "12 0 9000 3",
+            "RemappedRows": "2 1 0 0",
+            "ComputeMode": "0",
+            "Process": "0",
+            "PerformanceState": "0",
+            "CurrPcieLinkWidth": "16",
+            "CurrentClocksThrottleReasons": "0x5",
+            "NvLinkState": "1" * 18,
+            "Field91": "18",
+            "Field230": "0",
+            "GpuFabricInfo": "3 0",
         }
         lines |= {f"{index}.{call}": answer for call, answer in healthy.items()}
     return {key: value for key, value in (lines | answers).items() if value is not None}

@@ -8,7 +8,10 @@ if [ "$(id -u)" != 0 ]; then
     exit
 fi
 
-packages=(clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh)
+packages=(
+    clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh
+    busybox-static cpio ibverbs-providers kmod libibverbs-dev qemu-system-x86
+)
 if command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The lab starts its own daemons. Installing must not start one that the network can reach.
     if [ ! -e /usr/sbin/policy-rc.d ]; then
@@ -30,3 +33,14 @@ for wanted in oldest=python=3.8 newest=python; do
         micromamba create --quiet --yes --prefix "$PWD/.lab/python-${wanted%%=*}" --channel conda-forge "${wanted#*=}"
     fi
 done
+
+# Debian's kernel, unpacked and not installed: guests boot it for its Soft-RoCE.
+if [ ! -d .lab/kernel ] && command -v apt-get >/dev/null; then
+    apt-get update -qq
+    image=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ { print $2; exit }')
+    rm -rf .lab/download
+    mkdir .lab/download
+    (cd .lab/download && apt-get download -qq -o APT::Sandbox::User=root "$image" && dpkg -x ./*.deb . && rm ./*.deb)
+    depmod -b .lab/download "$(ls .lab/download/lib/modules)"
+    mv .lab/download .lab/kernel
+fi

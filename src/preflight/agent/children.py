@@ -141,6 +141,7 @@ class Child(Generic[T]):
         if self.pid in _unreaped:
             _kill(self.pid)
             await self._reap()
+            await asyncio.wait([self._collecting], timeout=0.2)
 
     async def _reap(self) -> None:
         deadline = time.monotonic() + _REAP_SECONDS

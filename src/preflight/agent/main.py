@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ from typing import Any, Awaitable, Callable, NoReturn
 
 from . import children, survey, tcp
 from .bootstrap import say
+from .queues import QueueWorker
 from .ranks.relay import Relay
 from .records import network, node, ranks, rdma
 from .records.wire import HEARTBEAT, HEARTBEAT_SECONDS
@@ -45,10 +47,17 @@ def main(folder: str) -> NoReturn:
 async def _answer(folder: str, replies_fd: int) -> None:
     listeners = tcp.Listeners()
     relay = Relay(folder)
+    queues = QueueWorker()
     handlers: dict[type, Callable[[Any], Awaitable[object]]] = {
         node.TakeSurvey: survey.take,
         node.AskNccl: survey.ask_nccl,
         rdma.Register: survey.register,
+        node.ReadClock: survey.read_clock,
+        node.ReadPath: survey.read_path,
+        node.RunSiteCheck: functools.partial(survey.run_site_check, folder),
+        rdma.OpenQueues: queues.open,
+        rdma.ConnectQueues: queues.ask,
+        rdma.ExerciseQueues: queues.ask,
         network.Resolve: survey.resolve,
         network.Listen: listeners.open,
         network.StopListening: listeners.close,

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from typing import Callable, Iterable, TypeVar
 
 from .children import observe
-from .probes import context, gpu_bus, host, nccl, network, nvml, rdma, verbs
+from .probes import context, gpu_bus, host, kernel_log, nccl, network, nvml, rdma, verbs
 from .records.network import Resolve
-from .records.node import AskNccl, NcclLibrary, Survey, TakeSurvey, is_recorded
+from .records.node import (
+    AskNccl,
+    NcclLibrary,
+    PathState,
+    ReadClock,
+    ReadPath,
+    RunSiteCheck,
+    SiteResult,
+    Survey,
+    TakeSurvey,
+    is_recorded,
+)
 from .records.rdma import Register, Registration
 from .records.wire import Trouble
 
@@ -18,6 +30,8 @@ T = TypeVar("T")
 # Without persistence mode NVML takes seconds per GPU, and a resolver tries each dead server for 10 s.
 _PROBE_SECONDS = 30
 _NCCL_SECONDS = 120  # a library of several hundred MB, often on NFS
+_PATH_SECONDS = 15
+_SITE_LINES = 10
 
 # By the field of Survey that each fills.
 _PROBES: dict[str, Callable[[], Iterable[object]]] = {
@@ -30,6 +44,10 @@ _PROBES: dict[str, Callable[[], Iterable[object]]] = {
     "nvml": nvml.read,
     "adapters": rdma.read,
     "verbs": verbs.list_devices,
+    "kernel_log": kernel_log.read,
+    "counters": rdma.read_counters,
+    "disks": host.read_disks,
+    "net_plugin": nccl.find_net_plugin,
 }
 
 
@@ -59,6 +77,30 @@ async def register(request: Register) -> list[Registration]:
 
 async def resolve(request: Resolve) -> list[str]:
     return await _required(lambda: [network.resolve(request.name)])
+
+
+async def read_clock(_: ReadClock) -> float:
+    return time.time()
+
+
+async def read_path(request: ReadPath) -> PathState:
+    child = await observe(lambda: host.read_path(request.path), _PATH_SECONDS)
+    if child.trouble:
+        return PathState(child.trouble.detail, hung=child.trouble.kind == "hung")
+    return child.latest or PathState()
+
+
+async def run_site_check(folder: str, request: RunSiteCheck) -> SiteResult:
+    def run() -> Iterable[int]:
+        import subprocess
+
+        path = os.path.join(folder, "site", os.path.basename(request.name))
+        os.chmod(path, 0o700)  # an archive carries no modes
+        yield subprocess.run([path, *request.arguments]).returncode
+
+    child = await observe(run, request.seconds)
+    said = [child.trouble.detail] if child.trouble else []
+    return SiteResult(child.latest, [line[:500] for line in said + child.output][:_SITE_LINES])
 
 
 async def _required(work: Callable[[], Iterable[T]]) -> T:

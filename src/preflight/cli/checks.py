@@ -5,15 +5,16 @@ import typer
 from rich.text import Text
 
 from preflight.cli.output import print_text
-from preflight.rules.catalogue import CHECKS, selectors
+from preflight.job.profile import Profile
+from preflight.rules.catalogue import DOCUMENTED, selectors
 
 
 def checks(name: Annotated[str | None, typer.Argument(metavar="[ID]", help="A check or a family.")] = None) -> None:
     """List the checks, or explain one."""
-    wanted = selectors([name or ""])
-    width = max(map(len, CHECKS))
+    wanted = ["site"] if name and name.startswith("site.") else selectors([name or ""], Profile())
+    width = max(len(check.id) for check in DOCUMENTED)
     lines = []
-    for check in CHECKS.values():
+    for check in DOCUMENTED:
         if not wanted:
             lines.append(Text.assemble((check.id.ljust(width), "bold"), "  ", check.question))
         elif check.id in wanted or check.family in wanted:

@@ -15,6 +15,7 @@ from preflight.agent.records.node import is_recorded
 from preflight.job.environment import Variable, job_environment
 from preflight.job.hosts import Host, parse_hosts, read_host_file, unique
 from preflight.job.inputs import UsageError, quoted
+from preflight.job.profile import Profile, load_profile, shipped_profiles, site_executables
 from preflight.job.spec import (
     DEFAULT_MASTER_PORT,
     Access,
@@ -24,13 +25,25 @@ from preflight.job.spec import (
     SmokeChoice,
     TransportChoice,
 )
-from preflight.rules.catalogue import selectors
+from preflight.rules.catalogue import refuse_unknown_severities, selectors
 
 _MAX_RANKS_PER_NODE = 256
 
 
 def _option(metavar: str | None, help_text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help_text, show_default=False, **more)
+
+
+ProfileOption = Annotated[
+    str | None,
+    _option("NAME|FILE", "What the nodes should have, and the site's thresholds.", autocompletion=shipped_profiles),
+]
+
+
+def checked_profile(name: str | None) -> Profile:
+    profile = Profile() if name is None else load_profile(name)
+    refuse_unknown_severities(profile)
+    return profile
 
 
 @dataclass
@@ -63,12 +76,17 @@ class JobOptions:
     sweep: Annotated[bool, _option(None, "Time the all-reduce at every size from 1 KiB up.", "--sweep")] = False
     min_busbw: Annotated[float | None, _option("GB/S", "Warn below this bus bandwidth.", min=0)] = None
     gpus: Annotated[int | None, _option("N", "How many GPUs each node should have.", min=1)] = None
+    profile: ProfileOption = None
+    path: Annotated[list[str], _option("PATH", "Must be readable on every node; repeatable.", "--path")] = field(
+        default_factory=list
+    )
     only: Annotated[list[str], _option("ID", "Run only this check or family; repeatable.")] = field(
         default_factory=list
     )
     skip: Annotated[list[str], _option("ID", "Leave out this check or family; repeatable.")] = field(
         default_factory=list
     )
+    passive: Annotated[bool, _option(None, "Disturb no running job: no CUDA, load or all-reduce.", "--passive")] = False
     need: Annotated[int | None, _option("N", "Succeed if N hosts pass together; the rest are spares.", min=1)] = None
     strict: Annotated[bool, _option(None, "Warnings fail.", "--strict")] = False
     timeout: Annotated[float | None, _option("SECONDS", "A deadline for the whole run.")] = None
@@ -78,13 +96,16 @@ class JobOptions:
         if host_arguments and not named:
             raise UsageError("the list of hosts is empty")
         env = job_environment(self.env, self.env_file, os.environ)
-        access = self._access(named, env)
+        profile = checked_profile(self.profile)
+        access = self._access(named, env, profile)
         if self.need and self.need > len(access.hosts):
             raise UsageError(f"--need {self.need} is more than the {len(access.hosts)} hosts given")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError("--timeout takes a number of seconds above 0")
         if self.backend == "gloo" and self.smoke == "nccl":
             raise UsageError("--smoke nccl would test a backend that the job doesn't use; drop --backend gloo")
+        if self.passive and self.smoke in ("nccl", "gloo"):
+            raise UsageError("--passive runs no all-reduce; drop it, or --smoke")
         job = Job(
             hosts=[host.label for host in access.hosts],
             env={name: variable for name, variable in env.items() if is_recorded(name)},
@@ -96,15 +117,18 @@ class JobOptions:
             sweep=self.sweep,
             min_busbw=self.min_busbw,
             gpus=self.gpus,
-            only=selectors(self.only),
-            skip=selectors(self.skip),
+            profile=profile,
+            paths=self.path,
+            only=selectors(self.only, profile),
+            skip=selectors(self.skip, profile),
+            passive=self.passive,
             need=self.need,
             strict=self.strict,
             timeout=self.timeout,
         )
         return job, access
 
-    def _access(self, hosts: list[Host], env: dict[str, Variable]) -> Access:
+    def _access(self, hosts: list[Host], env: dict[str, Variable], profile: Profile) -> Access:
         via = _via_words(self.via, len(hosts)) if self.via is not None else []
         if via and self.transport != "auto":
             raise UsageError("--via is a transport of its own; drop --transport")
@@ -125,6 +149,7 @@ class JobOptions:
             python=self.python or None,
             setup=self.setup or None,
             env={name: variable.value for name, variable in env.items()},
+            site_executables=site_executables(profile),
         )
 
 

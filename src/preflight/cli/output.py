@@ -21,10 +21,10 @@ def complain(message: str) -> None:
     print(f"preflight: {text.printable(message)}", file=sys.stderr)
 
 
-def print_text(content: Text) -> None:
+def print_text(content: Text, stderr: bool = False) -> None:
     """Lines are never broken, so that a fix can be pasted."""
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    Console().print(content, soft_wrap=True)
+    Console(stderr=stderr).print(content, soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from preflight.coordinator.session import NoAnswer
 from preflight.facts import Purpose, Round
 from preflight.job.spec import Backend
 from preflight.rules.routes import Routes
+from preflight.rules.smoke_speed import profile_floor
 
 # NCCL pays for CUDA's start-up and its own, often 30 s, and InfiniBand reports errors only after 30 s more.
 _NCCL_STARTUP_SECONDS = 120
@@ -77,6 +78,8 @@ class RoundRunner:
         sizes = _SIZES[self._backend] if job.selects("smoke.bandwidth") else []
         if sizes and job.sweep and purpose == "whole":
             sizes = [1 << power for power in range(10, _LARGEST_POWER_OF_SWEEP[self._backend] + 1)]
+        if sizes and purpose == "whole" and (floor := profile_floor(self._routes.cluster, self._backend, group)):
+            sizes = sorted({*sizes, int(floor.size_gib * 2**30)})
         stands_in_for_nccl = not nccl and self._routes.nccl
         first_ranks = itertools.accumulate(map(len, group.values()), initial=0)
         return {

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from preflight.coordinator.connect import Connector
 from preflight.coordinator.fleet import Fleet, Progress
 from preflight.coordinator.gather import Gatherer
+from preflight.coordinator.rdma import try_rdma
 from preflight.coordinator.rendezvous import try_rendezvous
 from preflight.coordinator.smoke import Smoke
 from preflight.job.spec import Access, Job
@@ -44,9 +45,12 @@ def run_check(job: Job, access: Access, progress: Progress = lambda _: None) -> 
 
 async def _steps(fleet: Fleet, gatherer: Gatherer) -> None:
     await gatherer.gather()
+    await gatherer.run_site_checks()
     await Connector(fleet).connect()
+    await try_rdma(fleet)
     await try_rendezvous(fleet)
     if gatherer.imports_torch:
         await gatherer.wait_for_torch()
         await Smoke(fleet).run()
         await try_rendezvous(fleet)  # the first good host may be another by now
+    await gatherer.count_again()

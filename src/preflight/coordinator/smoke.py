@@ -8,11 +8,12 @@ from preflight.coordinator.isolation import Group, Isolation
 from preflight.coordinator.ranks import RoundRunner
 from preflight.facts import Purpose, Round
 from preflight.job.hosts import fold
-from preflight.rules import rounds, smoke_speed
+from preflight.rules import gpu_compute, rounds, smoke_speed
 from preflight.rules.catalogue import CHECKS
 from preflight.rules.fitness import fit_hosts, good_hosts
 from preflight.rules.models.trials import Diagnosis, Trial
 from preflight.rules.smoke import cannot_start
+from preflight.rules.view import MEASUREMENTS_TO_ACCUSE
 
 _BETWEEN_NODES_ONLY = ("NCCL_NET_GDR_LEVEL=LOC", "NCCL_IB_DISABLE=1")
 
@@ -28,7 +29,7 @@ class Smoke:
         fleet, bench = self._fleet, self._bench
         if not fleet.wants(*(check for check in CHECKS if check.startswith("smoke."))):
             if self._backend == "nccl":
-                await bench.run([(host,) for host in bench.hosts], "alone")  # for gpu.cuda
+                await bench.run([(host,) for host in bench.hosts], "alone")  # for gpu.cuda and gpu.compute
             return
         while bench.hosts and not all(await bench.run([tuple(bench.hosts)], "whole")):
             if (fit := self._fit()) == bench.hosts:
@@ -82,13 +83,21 @@ class Smoke:
     async def _measure_again(self) -> None:
         """Noise on a busy machine must accuse nobody."""
         fleet = self._fleet
-        for _ in range(smoke_speed.MEASUREMENTS_TO_ACCUSE - 1):
+        for _ in range(MEASUREMENTS_TO_ACCUSE - 1):
             if not (proof := self._proof()):
                 return
-            times = smoke_speed.work_times(fleet.view(), proof.hosts)
-            if fleet.wants("smoke.straggler") and (slow := smoke_speed.stragglers(times)):
-                await self._bench.run([(host,) for host in slow], "alone")
-            if fleet.wants("smoke.bandwidth") and smoke_speed.peak(proof) < (fleet.job.min_busbw or 0):
+            cluster = fleet.view()
+            slow = (
+                set(smoke_speed.stragglers(smoke_speed.work_times(cluster, proof.hosts)))
+                if fleet.wants("smoke.straggler")
+                else set()
+            )
+            slow |= {host for host, _ in gpu_compute.slow_gpus(cluster)} if fleet.wants("gpu.compute") else set()
+            if slow:
+                await self._bench.run([(host,) for host in proof.hosts if host in slow], "alone")
+            if fleet.wants("smoke.bandwidth") and smoke_speed.peak(proof) < (
+                smoke_speed.floor_for(cluster, proof) or 0
+            ):
                 await self._bench.run([proof.hosts], "whole")
 
     async def _prove_needed(self) -> None:

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from preflight.job.environment import Variable
 from preflight.job.hosts import Host
+from preflight.job.profile import Profile
 
 Backend = Literal["nccl", "gloo"]
 BackendChoice = Literal["auto", "nccl", "gloo"]
@@ -16,6 +18,9 @@ TransportChoice = Literal["auto", "local", "ssh"]
 HostKeyPolicy = Literal["strict", "accept-new", "off"]
 
 DEFAULT_MASTER_PORT = 29500
+
+# These load a node or its network, or would take the job that runs there for a problem.
+_DISTURBING = ("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous", "smoke.")
 
 
 class Job(Struct, kw_only=True):
@@ -31,13 +36,18 @@ class Job(Struct, kw_only=True):
     sweep: bool = False
     min_busbw: float | None = None
     gpus: int | None = None
+    profile: Profile = msgspec.field(default_factory=Profile)
+    paths: list[str] = []
     only: list[str] = []
     skip: list[str] = []
+    passive: bool = False
     need: int | None = None
     strict: bool = False
     timeout: float | None = None
 
     def selects(self, check: str) -> bool:
+        if self.passive and check.startswith(_DISTURBING):
+            return False
         names = {check, check.partition(".")[0]}
         return "node" in names or (names.isdisjoint(self.skip) and not (self.only and names.isdisjoint(self.only)))
 
@@ -56,3 +66,4 @@ class Access:
     python: str | None = None
     setup: str | None = None
     env: dict[str, str] = field(default_factory=dict)
+    site_executables: dict[str, bytes] = field(default_factory=dict)

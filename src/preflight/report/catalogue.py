@@ -1,6 +1,6 @@
 """The catalogue of checks as a page: `python -m preflight.report.catalogue > checks/README.md`."""
 
-from preflight.rules.catalogue import CHECKS, FAMILIES
+from preflight.rules.catalogue import DOCUMENTED, FAMILIES
 
 _INTRODUCTION = """\
 # Checks
@@ -23,7 +23,7 @@ def markdown() -> str:
         rows = [
             f"| [`{check.id}`](../src/{check.module.replace('.', '/')}.py) | **{check.question}** {check.advice} "
             f"| {', '.join(blame.value for blame in check.blames)} |\n"
-            for check in CHECKS.values()
+            for check in DOCUMENTED
             if check.family == family
         ]
         parts.append(f"## {family}\n\n| Check | What it asks | Blame |\n|---|---|---|\n{''.join(rows)}")

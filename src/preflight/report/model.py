@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from preflight.facts import Measurements, NodeFacts
+from preflight.facts import Facts, Measurements, NodeFacts
 from preflight.job.inputs import UsageError, read_text
 from preflight.job.spec import Backend, Job
 from preflight.rules.findings import Finding, Link, Status
@@ -55,6 +55,10 @@ class Report(Struct, kw_only=True):
     job: Job
     nodes: dict[str, NodeReport]
     measurements: Measurements
+
+    @property
+    def facts(self) -> Facts:
+        return Facts({host: node.facts for host, node in self.nodes.items()}, self.measurements)
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"

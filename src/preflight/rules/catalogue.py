@@ -4,33 +4,66 @@ import difflib
 from collections.abc import Iterable
 
 from preflight.job.inputs import UsageError, quoted
+from preflight.job.profile import Profile
 from preflight.rules import (
+    consistency,
     env,
     gpu,
+    gpu_compute,
+    gpu_health,
+    gpu_links,
     gpu_mapping,
+    gpu_use,
+    gpu_xid,
     host,
     net_choice,
     net_paths,
     node,
     rdma,
+    rdma_link,
     rdma_memory,
+    rdma_path,
+    site,
     smoke,
     smoke_speed,
 )
 from preflight.rules.check import Check
 
-_MODULES = (node, gpu, gpu_mapping, net_choice, net_paths, rdma, rdma_memory, env, host, smoke, smoke_speed)
+_MODULES = (
+    *(node, gpu, gpu_mapping, gpu_use, gpu_health, gpu_xid, gpu_links, gpu_compute),
+    *(net_choice, net_paths, rdma, rdma_memory, rdma_path, rdma_link),
+    *(env, host, consistency, smoke, smoke_speed),
+)
 
 CHECKS = {each.id: each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)}
-FAMILIES = list(dict.fromkeys(check.family for check in CHECKS.values()))
+DOCUMENTED = [*CHECKS.values(), site.site_check("NAME")]
+FAMILIES = list(dict.fromkeys(check.family for check in DOCUMENTED))
 
 
-def selectors(values: Iterable[str]) -> list[str]:
+def checks_for(profile: Profile) -> list[Check]:
+    """A site's checks come before the all-reduce, which leaves out the nodes that they fail."""
+    return sorted(
+        [*CHECKS.values(), *map(site.site_check, profile.site_names)], key=lambda each: each.family == "smoke"
+    )
+
+
+def selectors(values: Iterable[str], profile: Profile) -> list[str]:
     """Ids and families, repeated or separated by commas."""
     names = [name for value in values for name in value.replace(",", " ").split()]
-    for name in names:
-        if name not in CHECKS and name not in FAMILIES:
-            nearest = difflib.get_close_matches(name, [*CHECKS, *FAMILIES], n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else "`preflight checks` lists them"
-            raise UsageError(f"there is no check {quoted(name)}; {hint}")
+    _refuse_unknown(names, [*(check.id for check in checks_for(profile)), *FAMILIES], "")
     return names
+
+
+def refuse_unknown_severities(profile: Profile) -> None:
+    ids = [check.id for check in checks_for(profile) if check.family != "node"]
+    _refuse_unknown(
+        [name for rules in profile.all_rules for name in rules.severity], ids, f"{profile.name}: [severity]: "
+    )
+
+
+def _refuse_unknown(names: list[str], known: list[str], where: str) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else "`preflight checks` lists them"
+            raise UsageError(f"{where}there is no check {quoted(name)}; {hint}")

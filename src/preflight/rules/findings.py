@@ -36,6 +36,7 @@ class Finding(Struct, kw_only=True):
     hosts: list[str] = []  # where the fault lies, never its witnesses
     summary: str
     fix: str | None = None
+    device: str | None = None  # a GPU's bus id, or an adapter and port
     evidence: dict[str, Any] = {}
     links: list[Link] = []  # of a bad link: the job can run without one end of each
     sides: list[list[str]] = []  # of a split: the job can run on any one

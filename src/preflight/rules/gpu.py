@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from preflight.agent.records.gpu import Gpu, NvmlCode, NvmlError
+from preflight.agent.records.gpu import NvmlCode, NvmlError
 from preflight.rules.check import cluster_check, node_check, said_of
+from preflight.rules.each_gpu import named, reset_advice
 from preflight.rules.findings import Blame, Finding, Unknown, fail, passed, warn
 from preflight.rules.view import HIDDEN_CODES, Cluster, Node, majority
 from preflight.rules.wording import count
@@ -13,10 +14,6 @@ NODE, JOB = Blame.NODE, Blame.JOB
 
 _GIVE_GPUS = "give the job its GPUs: docker run --gpus all, srun --gpus-per-node, or an nvidia.com/gpu limit"
 _RESEAT = "drain and reboot the node; if that doesn't bring the GPU back, reseat or replace it"
-
-
-def named(gpu: Gpu) -> str:
-    return f"GPU {gpu.index} ({gpu.bus_id})" if gpu.bus_id else f"GPU {gpu.index}"
 
 
 @node_check("gpu.driver", "Does NVML answer?", NODE, JOB)
@@ -46,7 +43,7 @@ def _no_driver(node: Node, error: NvmlError) -> Finding:
     if error.code == NvmlCode.LIBRARY_NOT_FOUND and loaded:
         return fail(JOB, summary, "add the folder of libnvidia-ml.so.1 to LD_LIBRARY_PATH")
     # One image often serves nodes with GPUs and without, so an idle driver alone proves no defect.
-    should_have_gpus = node.job.gpus or any(peer.own_gpus for peer in node.cluster.nodes)
+    should_have_gpus = node.expected_gpus or any(peer.own_gpus for peer in node.cluster.nodes)
     idle_driver = error.code == NvmlCode.DRIVER_NOT_LOADED and not should_have_gpus
     if not node.bus_ids and (idle_driver or error.code == NvmlCode.LIBRARY_NOT_FOUND):
         summary += ", and there is no NVIDIA GPU on the PCI bus"
@@ -56,8 +53,8 @@ def _no_driver(node: Node, error: NvmlError) -> Finding:
 
 @cluster_check("gpu.count", "As many GPUs as expected, as on the PCI bus, and as on the peers?", NODE, JOB)
 def gpu_count(cluster: Cluster) -> Iterator[Finding]:
-    """Held against --gpus, else against the bus and most nodes with the same model. Where a container or cgroup
-    may hide GPUs, only --gpus counts, and a shortfall is the job's."""
+    """Held against --gpus or the profile, and against the bus and most nodes with the same model. Where a container
+    or cgroup may hide GPUs, only the expected number counts, and a shortfall is the job's."""
     counts: dict[str | None, list[int]] = {}
     for node in cluster.nodes:
         nvml = node.facts.nvml
@@ -66,7 +63,7 @@ def gpu_count(cluster: Cluster) -> Iterator[Finding]:
     usual = {model: majority(numbers) for model, numbers in counts.items()}
 
     def judged(node: Node) -> Iterator[Finding]:
-        gpus, expected = node.gpus, cluster.job.gpus
+        gpus, expected = node.gpus, node.expected_gpus
         has = f"NVML lists {count(len(gpus), 'GPU')}"
         peers = usual.get(gpus[0].name) if gpus else None
         if node.confined and len(gpus) < (expected or 1):
@@ -79,7 +76,10 @@ def gpu_count(cluster: Cluster) -> Iterator[Finding]:
         elif not expected and not node.confined and peers and len(gpus) < peers:
             yield fail(NODE, f"{has}, while most nodes with this model have {peers}", _RESEAT)
         elif expected and len(gpus) > expected:
-            yield warn(JOB, f"{has}, more than the expected {expected}", "correct --gpus")
+            yield warn(JOB, f"{has}, more than the expected {expected}", "correct --gpus or the profile")
+        model = node.rules.expect.gpu_model
+        if model and (other := next((gpu for gpu in gpus if gpu.name and model.lower() not in gpu.name.lower()), None)):
+            yield warn(JOB, f"has a {other.name}, and the profile expects {model}", "use the profile of this hardware")
         yield passed(" + ".join(f"{n} × {name}" for name, n in Counter(gpu.name or "GPU" for gpu in gpus).items()))
 
     for node in cluster.nodes:
@@ -93,13 +93,9 @@ def lost(node: Node) -> Iterator[Finding]:
         codes = {error.code for error in gpu.errors.values()}
         no_handle = gpu.errors.get("nvmlDeviceGetHandleByIndex")
         if NvmlCode.GPU_IS_LOST in codes:
-            yield fail(NODE, f"{named(gpu)} has fallen off the bus", _RESEAT)
+            yield fail(NODE, f"{named(gpu)} has fallen off the bus", _RESEAT, device=gpu.bus_id)
         elif NvmlCode.RESET_REQUIRED in codes:
-            yield fail(NODE, f"{named(gpu)} needs a reset", reset_advice(gpu))
+            yield fail(NODE, f"{named(gpu)} needs a reset", reset_advice(gpu), device=gpu.bus_id)
         elif no_handle:
-            yield fail(NODE, f"{named(gpu)} cannot be opened: {no_handle.text}", _RESEAT)
+            yield fail(NODE, f"{named(gpu)} cannot be opened: {no_handle.text}", _RESEAT, device=gpu.bus_id)
     yield passed("every GPU answers")
-
-
-def reset_advice(gpu: Gpu) -> str:
-    return f"drain the node, then run nvidia-smi --gpu-reset -i {gpu.index}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
-from preflight.rules.catalogue import CHECKS
+from preflight.rules.catalogue import checks_for
 from preflight.rules.check import Check
 from preflight.rules.findings import Finding, Status, skip, unknown
 from preflight.rules.view import Cluster
@@ -16,7 +16,7 @@ _SUMMARIES_IN_A_PASS = 3
 def judge(cluster: Cluster, leaving_out: str = "") -> list[Finding]:
     findings = []
     position = {host: number for number, host in enumerate(cluster.job.hosts)}
-    for check in CHECKS.values():
+    for check in checks_for(cluster.job.profile):
         if check.family != leaving_out:
             for finding in _folded(_said_by(check, cluster)):
                 finding.check = check.id
@@ -30,14 +30,34 @@ def judge(cluster: Cluster, leaving_out: str = "") -> list[Finding]:
 
 def _said_by(check: Check, cluster: Cluster) -> Iterator[Finding]:
     if not cluster.job.selects(check.id):
-        yield skip("left out by --only or --skip", hosts=cluster.job.hosts)
+        yield skip(
+            "left out by --passive"
+            if structs.replace(cluster.job, passive=False).selects(check.id)
+            else "left out by --only or --skip",
+            hosts=cluster.job.hosts,
+        )
         return
-    yield from check.run(cluster)
+    adjusted = any(check.id in rules.severity for rules in cluster.job.profile.all_rules)
+    for finding in check.run(cluster):
+        yield from _at_the_sites_severity(finding, check, cluster) if adjusted else [finding]
     for node in cluster.all_nodes.values():
         if not node.alive and check.family != "node":
             cause = cluster.failed(node.name, "node.reachable", "node.agent")
             reason = f"moot after {cause}" if cause else cluster.missing("the node")
             yield (skip if cause else unknown)(reason, hosts=[node.name])
+
+
+def _at_the_sites_severity(finding: Finding, check: Check, cluster: Cluster) -> Iterator[Finding]:
+    by_severity = defaultdict(list)
+    for host in finding.hosts:
+        by_severity[cluster.all_nodes[host].rules.severity.get(check.id)].append(host)
+    for severity, hosts in by_severity.items():
+        if severity == "off":
+            yield skip("turned off by the profile", hosts=hosts)
+        elif severity and finding.status in (Status.FAIL, Status.WARN):
+            yield structs.replace(finding, status=Status(severity), hosts=hosts)
+        else:
+            yield structs.replace(finding, hosts=hosts)
 
 
 def _folded(findings: Iterable[Finding]) -> Iterator[Finding]:

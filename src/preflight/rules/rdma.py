@@ -13,6 +13,9 @@ from preflight.rules.wording import count
 
 NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
+_RESEAT_CABLE = "reseat or replace the cable, and check the switch port"
+_START_A_SUBNET_MANAGER = "the link is up but has no subnet manager: start opensm, or the switch's"
+
 
 def ports_in_use(node: Node) -> list[AdapterPort]:
     if node.adapters and not node.rdma_ports:
@@ -59,8 +62,8 @@ def _why_missing(node: Node, verbs: Verbs, missing: list[str]) -> tuple[Blame, s
 
 @cluster_check("rdma.ports", "Are the ports that count active and at full rate?", NODE, LINK)
 def ports(cluster: Cluster) -> Iterator[Finding]:
-    """NCCL silently drops a port that is down. One counts if NCCL_IB_HCA names it (a failure) or most peers have it
-    up (a warning). Uncabled and storage ports are ignored."""
+    """NCCL silently drops a port that is down. One counts if NCCL_IB_HCA names it or the profile expects it (a
+    failure), or most peers have it up (a warning). Uncabled and storage ports are ignored."""
     rates: dict[str, list[float | None]] = defaultdict(list)
     for node in cluster.nodes:
         for each in hca.all_ports(node.facts.adapters or []):
@@ -70,6 +73,10 @@ def ports(cluster: Cluster) -> Iterator[Finding]:
 
     def judged(node: Node) -> Iterator[Finding]:
         wanted = hca.wanted(node.env, node.nccl_version)
+        cluster.need_nccl()
+        if short := list(_short_of_the_profile(node)):
+            yield from short
+            return
         admitted = [each for each in hca.all_ports(node.adapters) if wanted.admits(each.adapter.name, each.port.number)]
         if variable := hca.turned_off_by(node.env):
             raise Skip(f"{variable} turns RDMA off")
@@ -84,7 +91,7 @@ def ports(cluster: Cluster) -> Iterator[Finding]:
                 yield _down(each, "NCCL_IB_HCA names it" if named else None)
             elif each.active and usual and port.gigabits and port.gigabits < usual:
                 summary = f"{each.name} runs at {port.gigabits:g} Gb/s, and at {usual:g} on most peers"
-                yield warn(NODE, summary, "reseat or replace its cable, and check the switch port")
+                yield warn(NODE, summary, _RESEAT_CABLE, device=each.name)
         speeds = Counter(each.port.gigabits or 0 for each in admitted if each.active)
         if not speeds:
             raise Skip("no port is up, and none is expected to be")
@@ -94,21 +101,49 @@ def ports(cluster: Cluster) -> Iterator[Finding]:
         yield from said_of([node.name], judged, node)
 
 
+def _short_of_the_profile(node: Node) -> Iterator[Finding]:
+    expect = node.rules.expect
+    if not expect.rdma_ports:
+        return
+    every = list(hca.all_ports(node.need(node.facts.adapters, "adapters")))
+    good = [each for each in every if each.active and (each.port.gigabits or 0) >= (expect.rdma_gigabits or 0)]
+    if len(good) < expect.rdma_ports:
+        rate = f" at {expect.rdma_gigabits:g} Gb/s" if expect.rdma_gigabits else ""
+        rest = [each for each in every if each not in good]
+        summary = f"{count(len(good), 'port')} active{rate}, and the profile expects {expect.rdma_ports}"
+        if rest:
+            summary += ": " + ", ".join(
+                f"{each.name} is {each.port.state} at {each.port.gigabits or 0:g}" for each in rest
+            )
+        if node.context.container and len(every) < expect.rdma_ports:
+            yield fail(JOB, summary, "give the container all RDMA adapters")
+        elif any(each.port.state == "INIT" for each in rest):
+            yield fail(LINK, summary, _START_A_SUBNET_MANAGER)
+        else:
+            yield fail(NODE, summary, _RESEAT_CABLE)
+
+
 def _down(each: AdapterPort, needed_because: str | None) -> Finding:
     port = each.port
     summary = f"{each.name} is {port.state} ({port.physical_state}), and {needed_because or 'most peers have it up'}"
     problem = fail if needed_because else warn
     if port.state == "INIT":
-        return problem(LINK, summary, "the link is up but has no subnet manager: start opensm, or the switch's")
-    return problem(NODE, summary, "reseat or replace its cable, and check the switch port")
+        return problem(LINK, summary, _START_A_SUBNET_MANAGER, device=each.name)
+    return problem(NODE, summary, _RESEAT_CABLE, device=each.name)
 
 
 @node_check("rdma.hca", "What does NCCL_IB_HCA select, and will NCCL silently fall back to TCP?", JOB)
 def selection(node: Node) -> Iterator[Finding]:
     """Names are prefixes unless the list starts with =, so mlx5_1 also selects mlx5_10. A list that matches nothing
-    is no error to NCCL: the job runs, many times slower."""
+    is no error to NCCL: the job runs, many times slower. On AWS's EFA the same happens without the OFI plugin."""
     available = hca.selected(node.adapters, {}, node.nccl_version)
     node.moot_after("rdma.ports")
+    if any(adapter.driver == "efa" for adapter in node.adapters):
+        if not node.need(node.facts.net_plugin, "net_plugin"):
+            fix = "install aws-ofi-nccl, and put the folder of libnccl-net.so on LD_LIBRARY_PATH"
+            yield _fallback(node, JOB, "EFA needs NCCL's OFI plugin, which the loader doesn't find", fix)
+        yield passed("EFA, through NCCL's plugin")
+        return
     if not available:
         raise Skip("no InfiniBand or RoCE port is up")
     if variable := hca.turned_off_by(node.env):

@@ -13,8 +13,6 @@ from preflight.rules.wording import size
 
 NODE, JOB = Blame.NODE, Blame.JOB
 
-_COMFORTABLE_BYTES = 4 << 30
-
 
 @node_check("rdma.register", "Does a real ibv_reg_mr work?", NODE, JOB)
 def register(node: Node) -> Iterator[Finding]:
@@ -57,7 +55,7 @@ def memlock(node: Node) -> Iterator[Finding]:
     host = node.host
     limit = host.memlock.soft
     summary = f"the memlock limit is {size(limit)}"
-    if limit is None or limit >= _COMFORTABLE_BYTES:
+    if limit is None or limit >= node.rules.thresholds.memlock_gib * 2**30:
         yield passed(f"memlock {size(limit)}")
     elif host.memlock_exempt:
         hidden = f"{node.context.user} is exempt (CAP_IPC_LOCK), which hides that an ordinary user's job may fail"

@@ -14,7 +14,7 @@ def counted(cluster: Cluster) -> list[Round]:
     """Without those that failed for a cause which another check names: a node that was lost, or CUDA."""
 
     def explained(host: str) -> bool:
-        return not cluster.all_nodes[host].alive or bool(cluster.failed(host, "gpu.cuda"))
+        return not cluster.all_nodes[host].alive or bool(cluster.failed(host, "gpu.cuda", "gpu.compute"))
 
     return [each for each in cluster.measurements.rounds if each.passed or not any(map(explained, each.ranks))]
 

@@ -2,19 +2,20 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from preflight.facts import Round
+from preflight.job.profile import Floor
+from preflight.job.spec import Backend
 from preflight.rules import rounds
 from preflight.rules.check import cluster_check, said_of
 from preflight.rules.findings import Blame, Finding, Skip, passed, skip, warn
 from preflight.rules.smoke import absent, need_smoke
-from preflight.rules.view import MIN_TO_COMPARE, Cluster
+from preflight.rules.view import MEASUREMENTS_TO_ACCUSE, MIN_TO_COMPARE, Cluster
 from preflight.rules.wording import size
 
 NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
-MEASUREMENTS_TO_ACCUSE = 3
 _STRAGGLER_FACTOR = 3
 
 
@@ -50,8 +51,9 @@ def transport(cluster: Cluster) -> Iterator[Finding]:
 
 @cluster_check("smoke.bandwidth", "Is the all-reduce as fast as it should be?", LINK)
 def bandwidth(cluster: Cluster) -> Iterator[Finding]:
-    """The peak bus bandwidth, as nccl-tests defines it, over a few sizes, or over all with --sweep. It is held against
-    --min-busbw; with no floor it is only reported. A miss is measured again first."""
+    """The peak bus bandwidth, as nccl-tests defines it, over a few sizes, or over all with --sweep. It is held
+    against --min-busbw, or the profile's floor at the size that it names; with neither it is only reported. A miss is
+    measured again first."""
     proof, others = _proof(cluster)
     yield from others
     if proof is None:
@@ -63,7 +65,7 @@ def bandwidth(cluster: Cluster) -> Iterator[Finding]:
         {"size": size(bytes_), "algbw GB/s": round(algbw, 3), "busbw GB/s": round(busbw, 3)}
         for bytes_, algbw, busbw in rounds.bandwidths(best)
     ]
-    measured, floor = f"busbw {peak(best):.3g} GB/s", cluster.job.min_busbw
+    measured, floor = f"busbw {peak(best):.3g} GB/s", floor_for(cluster, best)
     if floor is None:
         yield skip(f"{measured}, with no floor to hold it against", evidence={"sizes": table})
     elif peak(best) < floor:
@@ -71,6 +73,21 @@ def bandwidth(cluster: Cluster) -> Iterator[Finding]:
         summary = f"{measured}, below the floor of {floor:g}"
         yield warn(LINK, summary, fix, hosts=list(proof.hosts), evidence={"sizes": table})
     yield passed(measured, evidence={"sizes": table})
+
+
+def profile_floor(cluster: Cluster, backend: Backend, hosts: Collection[str]) -> Floor | None:
+    """A profile's floor is for NCCL on all of the GPUs."""
+    nodes = [cluster.all_nodes[host] for host in hosts]
+    floors = [node.rules.floors.one_node if len(nodes) == 1 else node.rules.floors.many_nodes for node in nodes]
+    if backend != "nccl" or not all(floors) or any(node.ranks < (node.expected_gpus or 2) for node in nodes):
+        return None
+    return min(filter(None, floors), key=lambda floor: floor.busbw)
+
+
+def floor_for(cluster: Cluster, round_: Round) -> float | None:
+    floor = profile_floor(cluster, round_.backend, round_.hosts)
+    large_enough = floor and any(size >= int(floor.size_gib * 2**30) for size, _, _ in rounds.bandwidths(round_))
+    return cluster.job.min_busbw or (floor.busbw if floor and large_enough else None)
 
 
 def peak(round_: Round) -> float:
@@ -108,7 +125,9 @@ def straggler(cluster: Cluster) -> Iterator[Finding]:
     if len(times) < MIN_TO_COMPARE:
         raise Skip("too few nodes to compare")
     for host, factor in stragglers(times).items():
-        if len(times[host]) >= MEASUREMENTS_TO_ACCUSE:
+        if any(each.check == "gpu.compute" for each in cluster.problems(host)):
+            yield skip("moot after gpu.compute", hosts=[host])
+        elif len(times[host]) >= MEASUREMENTS_TO_ACCUSE:
             summary = (
                 f"takes {factor:.1f} times as long as its peers for the same work, so every step would wait for it"
             )

@@ -12,6 +12,7 @@ from preflight.agent.records.ranks import Rank
 from preflight.agent.records.rdma import Adapter
 from preflight.facts import Facts, NodeFacts
 from preflight.job.environment import Variable
+from preflight.job.profile import NodeRules
 from preflight.job.spec import Backend, Job
 from preflight.rules.findings import Finding, Skip, Status, Unknown
 from preflight.rules.models import cuda, hca, interfaces, settings
@@ -20,6 +21,7 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
 HIDDEN_CODES = (NvmlCode.NO_PERMISSION, NvmlCode.BLOCKED_BY_OS)
+MEASUREMENTS_TO_ACCUSE = 3  # of slowness
 MIN_TO_COMPARE = 3  # of two that differ, neither is the odd one
 
 
@@ -38,18 +40,24 @@ class Cluster:
         self.measurements = facts.measurements
         self.all_nodes = {host: Node(host, facts.nodes[host], self) for host in job.hosts}
         self.nodes = [node for node in self.all_nodes.values() if node.alive]
-        self._failed: dict[str, list[str]] = defaultdict(list)
+        self._problems: dict[str, list[Finding]] = defaultdict(list)
 
     @cached_property
     def backend(self) -> Backend:
         if self.job.backend != "auto":
             return self.job.backend
-        wanted = self.job.gpus or self.job.smoke == "nccl"
+        wanted = self.job.smoke == "nccl" or any(node.expected_gpus for node in self.all_nodes.values())
         return "nccl" if wanted or any(node.has_nvidia for node in self.all_nodes.values()) else "gloo"
 
     @property
     def smoke_backend(self) -> Backend | None:
-        return None if self.job.smoke == "off" else self.backend if self.job.smoke == "auto" else self.job.smoke
+        return (
+            None
+            if self.job.smoke == "off" or self.job.passive
+            else self.backend
+            if self.job.smoke == "auto"
+            else self.job.smoke
+        )
 
     @property
     def multi_node(self) -> bool:
@@ -69,13 +77,18 @@ class Cluster:
             raise Skip("the job does not use NCCL")
 
     def note(self, finding: Finding) -> None:
-        if finding.status is Status.FAIL:
+        if finding.status in (Status.FAIL, Status.WARN):
             for host in finding.hosts:
-                self._failed[host].append(finding.check)
+                self._problems[host].append(finding)
+
+    def problems(self, host: str) -> list[Finding]:
+        """What earlier checks found wrong with the host. One that was left out has found nothing."""
+        return self._problems[host]
 
     def failed(self, host: str, *checks: str) -> str | None:
-        """The first of these earlier checks, or of all, that failed on the host. One that was left out never has."""
-        return next((check for check in self._failed[host] if not checks or check in checks), None)
+        """The first of these checks, or of all, that failed on the host."""
+        failures = (each.check for each in self._problems[host] if each.status is Status.FAIL)
+        return next((check for check in failures if not checks or check in checks), None)
 
     def missing(self, what: str) -> str:
         return "--timeout ended the run first" if self.measurements.timed_out else f"{what} was not measured"
@@ -88,6 +101,14 @@ class Node:
     @property
     def alive(self) -> bool:
         return self.facts.started and self.facts.failure is None
+
+    @cached_property
+    def rules(self) -> NodeRules:
+        return self.job.profile.rules_for(self.name)
+
+    @property
+    def expected_gpus(self) -> int | None:
+        return self.job.gpus or self.rules.expect.gpus
 
     def need(self, fact: T | None, probe: str) -> T:
         if fact is not None:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import urllib.parse
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +20,9 @@ main(folder)
 
 
 class Bundle:
-    def __init__(self) -> None:
+    def __init__(self, site_executables: dict[str, bytes]) -> None:
         self._files = {"__main__.py": _MAIN, **dict(_files_of("preflight.agent", "preflight_agent"))}
+        self._files |= {f"site/{shipped_name(run)}": content for run, content in site_executables.items()}
         for library in _LIBRARIES:
             self._files.update(_files_of(library, f"libraries/{library}"))
         digest = hashlib.sha256()
@@ -35,6 +37,11 @@ class Bundle:
             for name, content in self._files.items():
                 archive.writestr(name, content)
         return buffer.getvalue()
+
+
+def shipped_name(run: str) -> str:
+    """What a site check's executable is called on the node."""
+    return urllib.parse.quote(run, safe="")
 
 
 def _files_of(module: str, destination: str) -> Iterator[tuple[str, bytes]]:

@@ -69,7 +69,7 @@ exec $shell -l -c {shlex.quote(inner)}; }}
 class Launcher:
     def __init__(self, access: Access) -> None:
         self._script = shell_script(access.python, access.setup).encode(errors="surrogateescape")
-        self._bundle = Bundle()
+        self._bundle = Bundle(access.site_executables)
         self._order = json.dumps({"digest": self._bundle.digest, "env": access.env}).encode() + b"\n"
 
     async def start(self, channel: Channel, facts: NodeFacts) -> None:

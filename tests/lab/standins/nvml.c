@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, SYSTEM = -1 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, SYSTEM = -1 };
 typedef void *Device;
 typedef unsigned long long Big;
 
@@ -57,6 +57,58 @@ TEXT(UUID)
 TEXT(Name)
 TWO(CudaComputeCapability)
 TWO(MigMode)
+TWO(EccMode)
+ONE(ComputeMode, unsigned)
+ONE(PerformanceState, unsigned)
+ONE(CurrPcieLinkWidth, unsigned)
+ONE(RetiredPagesPendingStatus, unsigned)
+ONE(CurrentClocksThrottleReasons, Big) /* only its older name, as before driver 535 */
+
+int nvmlDeviceGetTotalEccErrors(Device d, int uncorrected, int lifetime, Big *out) {
+    ASK(INDEX(d), "TotalEccErrors"); /* corrected and uncorrected since the driver loaded, then both for life */
+    *out = numbers[2 * lifetime + uncorrected];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetRemappedRows(Device d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    ASK(INDEX(d), "RemappedRows");
+    *corrected = numbers[0], *uncorrected = numbers[1], *pending = numbers[2], *failed = numbers[3];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *up) {
+    ASK(INDEX(d), "NvLinkState"); /* a 0 or 1 for each link */
+    if (link >= strlen(text)) return NOT_SUPPORTED;
+    *up = text[link] == '1';
+    return SUCCESS;
+}
+
+struct Fabric { unsigned version; unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
+int nvmlDeviceGetGpuFabricInfoV(Device d, struct Fabric *out) {
+    ASK(INDEX(d), "GpuFabricInfo");
+    out->state = numbers[0], out->status = numbers[1];
+    return SUCCESS;
+}
+
+struct Field { unsigned id, scope; long long timestamp, latency; int type, status; Big value; };
+int nvmlDeviceGetFieldValues(Device d, int count, struct Field *fields) {
+    for (struct Field *field = fields; field < fields + count; field++) {
+        char name[32];
+        sprintf(name, "Field%u", field->id);
+        field->status = answer(INDEX(d), name);
+        field->value = numbers[0];
+    }
+    return SUCCESS;
+}
+
+struct Process { unsigned pid; Big memory; unsigned gpu_instance, compute_instance; };
+int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, struct Process *out) {
+    ASK(INDEX(d), "Process"); /* a pid and its memory, or 0 */
+    *count = numbers[0] != 0;
+    if (*count && !out) return INSUFFICIENT_SIZE;
+    if (*count) *out = (struct Process){numbers[0], numbers[1]};
+    return SUCCESS;
+}
 
 struct PciInfo { char legacy_id[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; };
 int nvmlDeviceGetPciInfo_v3(Device d, struct PciInfo *out) {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from typing import Iterator
 
 from ..records.gpu import GpuBus, PciGpu
@@ -12,19 +13,62 @@ from . import sysfs
 PCI = "/sys/bus/pci/devices"
 _NVIDIA = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # not NVSwitches, bridges or audio functions
+_PEER_MEMORY_MARKS = {
+    "nv_mem": "/sys/kernel/mm/memory_peers/nv_mem/version",
+    "nvidia-peermem": "/sys/kernel/mm/memory_peers/nvidia-peermem/version",
+    "nv_mem_nc": "/sys/kernel/mm/memory_peers/nv_mem_nc/version",
+    "nvidia_peermem": "/sys/module/nvidia_peermem/version",
+}
+_FIRST_EXTENDED_CAPABILITY = 0x100
+_ACS = 0x000D
+_ACS_REDIRECTS = 0b1100  # of requests and of completions
 
 
 def read() -> Iterator[GpuBus]:
     nodes = [f"/dev/{name}" for name in sysfs.names("/dev") if re.fullmatch(r"nvidia\d+", name)]
+    gpus = [
+        PciGpu(bus_id.upper(), sysfs.link_name(PCI, bus_id, "driver"), sysfs.pci_path(PCI, bus_id))
+        for bus_id in sysfs.names(PCI)
+        if sysfs.text(PCI, bus_id, "vendor") == _NVIDIA
+        and (sysfs.text(PCI, bus_id, "class") or "").startswith(_GPU_CLASSES)
+    ]
+    version = sysfs.text("/proc/driver/nvidia/version")
     yield GpuBus(
-        gpus=[
-            PciGpu(bus_id.upper(), sysfs.link_name(PCI, bus_id, "driver"))
-            for bus_id in sysfs.names(PCI)
-            if sysfs.text(PCI, bus_id, "vendor") == _NVIDIA
-            and (sysfs.text(PCI, bus_id, "class") or "").startswith(_GPU_CLASSES)
-        ],
-        module_loaded=os.path.exists("/proc/driver/nvidia/version") or os.path.exists("/sys/module/nvidia"),
+        gpus=gpus,
+        module_loaded=version is not None or os.path.exists("/sys/module/nvidia"),
         # access() consults the device cgroup too, and unlike open() it doesn't wake the GPU.
         denied_devices=[node for node in nodes if not os.access(node, os.R_OK | os.W_OK)],
         runtime_selects=os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all",
+        open_module="Open Kernel Module" in version if version else None,
+        peer_memory=[name for name, path in _PEER_MEMORY_MARKS.items() if os.path.exists(path)],
+        redirecting_bridges=_redirecting(gpus),
+        virtual_machine=bool(gpus) and " hypervisor" in (sysfs.text("/proc/cpuinfo") or ""),
     )
+
+
+def _redirecting(gpus: list[PciGpu]) -> list[str] | None:
+    # A path starts with the root complex and a root port, through which traffic reaches the CPU anyway.
+    bridges = sorted({bridge for gpu in gpus for bridge in gpu.path[2:-1]})
+    redirecting = []
+    for bridge in bridges:
+        try:
+            with open(f"{PCI}/{bridge}/config", "rb") as file:
+                config = file.read()
+        except OSError:
+            return None
+        if len(config) < _FIRST_EXTENDED_CAPABILITY:  # others than root get 64 bytes
+            return None
+        if acs_control(config) & _ACS_REDIRECTS:
+            redirecting.append(bridge)
+    return redirecting
+
+
+def acs_control(config: bytes) -> int:
+    offset, seen = _FIRST_EXTENDED_CAPABILITY, set()
+    while offset and offset not in seen and offset + 8 <= len(config):
+        seen.add(offset)
+        header, _, control = struct.unpack_from("<IHH", config, offset)
+        if header & 0xFFFF == _ACS:
+            return int(control)
+        offset = header >> 20
+    return 0

@@ -6,7 +6,7 @@ import os
 import resource
 from typing import Iterator
 
-from ..records.node import Host, Limit, Space
+from ..records.node import Host, Limit, PathState, Space
 from . import sysfs
 
 _CAP_IPC_LOCK = 1 << 14
@@ -14,7 +14,53 @@ _INITIAL_UID_MAP = ["0", "0", "4294967295"]
 
 
 def read() -> Iterator[Host]:
-    yield Host(memlock=_limit(resource.RLIMIT_MEMLOCK), memlock_exempt=_may_lock_any(), shm=space("/dev/shm"))
+    memory = {name: int(value.split()[0]) << 10 for name, value in _fields("/proc/meminfo").items()}
+    yield Host(
+        memlock=_limit(resource.RLIMIT_MEMLOCK),
+        memlock_exempt=_may_lock_any(),
+        shm=_space("/dev/shm"),
+        open_files=_limit(resource.RLIMIT_NOFILE),
+        processes=_limit(resource.RLIMIT_NPROC),
+        stack=_limit(resource.RLIMIT_STACK),
+        memory_bytes=memory.get("MemTotal"),
+        available_bytes=memory.get("MemAvailable"),
+        cgroup_memory_bytes=min(_cgroup_memory_limits(), default=None),
+    )
+
+
+def _cgroup_memory_limits() -> Iterator[int]:
+    for line in (sysfs.text("/proc/self/cgroup") or "").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            steps = path.rstrip("/").split("/")
+            for depth in range(len(steps)):
+                limit = sysfs.integer("/sys/fs/cgroup", controllers, *steps[1 : depth + 1], name)
+                if limit and limit < 1 << 60:
+                    yield limit
+
+
+def read_disks() -> Iterator[dict[str, Space]]:
+    """Where compilers, data loaders and caches write. The home comes last, because it may be a dead mount."""
+    found = {}
+    for name, path in (("tmp", os.environ.get("TMPDIR") or "/tmp"), ("home", os.path.expanduser("~"))):
+        if space := _space(path):
+            found[name] = space
+        yield found
+
+
+def read_path(path: str) -> Iterator[PathState]:
+    path = os.path.expanduser(path)
+    try:
+        os.statvfs(path)  # a network file system can't answer this from its cache
+        if os.path.isdir(path):
+            next(os.scandir(path), None)
+        else:
+            os.read(os.open(path, os.O_RDONLY), 1)
+    except OSError as error:
+        yield PathState(error.strerror)
+    else:
+        yield PathState()
 
 
 def _limit(which: int) -> Limit:
@@ -33,9 +79,14 @@ def _may_lock_any() -> bool:
     return bool(capabilities & _CAP_IPC_LOCK) and (uid_map is None or uid_map.split() == _INITIAL_UID_MAP)
 
 
-def space(path: str) -> Space | None:
+def _space(path: str) -> Space | None:
     try:
         status = os.statvfs(path)
-    except FileNotFoundError:
+    except OSError:
         return None
-    return Space(status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize, os.access(path, os.W_OK))
+    return Space(
+        total_bytes=status.f_blocks * status.f_frsize,
+        free_bytes=status.f_bavail * status.f_frsize,
+        writable=os.access(path, os.W_OK),
+        free_inodes=status.f_favail if status.f_files else None,
+    )

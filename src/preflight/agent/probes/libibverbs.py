@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
 from typing import Any
 
 from ..records.rdma import CallError
@@ -21,6 +21,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ibv_reg_mr": (c_void_p, c_void_p, c_void_p, c_size_t, c_int),
     "ibv_reg_mr_iova2": (c_void_p, c_void_p, c_void_p, c_size_t, c_uint64, c_uint),
     "ibv_dereg_mr": (c_int, c_void_p),
+    "ibv_reg_dmabuf_mr": (c_void_p, c_void_p, c_uint64, c_size_t, c_uint64, c_int, c_int),
+    "ibv_query_port": (c_int, c_void_p, c_uint8, c_void_p),
+    "ibv_query_gid": (c_int, c_void_p, c_uint8, c_int, c_void_p),
+    "ibv_create_cq": (c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int),
+    "ibv_create_qp": (c_void_p, c_void_p, c_void_p),
+    "ibv_modify_qp": (c_int, c_void_p, c_void_p, c_int),
 }
 
 
@@ -33,6 +39,9 @@ class VerbsError(Exception):
 class Library:
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libibverbs.so.1", use_errno=True)
+        for name in filter(self.has, _SIGNATURES):
+            function = getattr(self._library, name)
+            function.restype, *function.argtypes = _SIGNATURES[name]
 
     def has(self, name: str) -> bool:
         return hasattr(self._library, name)
@@ -40,8 +49,6 @@ class Library:
     def call(self, name: str, *arguments: object) -> Any:
         """Raise VerbsError for a null pointer or a non-zero status."""
         function = getattr(self._library, name)
-        function.restype, *argument_types = _SIGNATURES[name]
-        function.argtypes = argument_types
         ctypes.set_errno(0)
         result = function(*arguments)
         if function.restype is c_int:

@@ -80,3 +80,17 @@ def _find_library() -> str | None:
             return None  # linked statically: any other copy would speak for a different NCCL
     beside = (os.path.join(entry, "nvidia/nccl/lib", _LIBRARY) for entry in sys.path)
     return next(filter(os.path.exists, beside), _LIBRARY)
+
+
+def find_net_plugin() -> Iterator[bool]:
+    """Whether the loader finds the network plugin that NCCL would ask it for."""
+    wanted = [name for name in os.environ.get("NCCL_NET_PLUGIN", "").split(",") if name]
+    for name in [form for each in wanted for form in (each, f"libnccl-net-{each}.so")] or ["libnccl-net.so"]:
+        try:
+            ctypes.CDLL(name, os.RTLD_LAZY)
+        except OSError as error:
+            if str(error).startswith(f"{name}: cannot open"):
+                continue  # else it is there, and lacks only what the job's process will have loaded
+        yield True
+        return
+    yield False

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from typing import Any, Iterator
 
-from ..records.gpu import Gpu, Nvml, NvmlError
+from ..records.gpu import Gpu, GpuProcess, Nvml, NvmlCode, NvmlError
+
+_SINCE_LOAD = 0
+_NVLINK_COUNT = 91
+_RECOVERY_ACTION = 230
+_MOST_NVLINKS = 18
 
 
 def read() -> Iterator[Nvml]:
@@ -43,7 +50,8 @@ def _attempt(errors: dict[str, NvmlError], function: str, *arguments: object) ->
     try:
         return getattr(pynvml, function)(*arguments)
     except pynvml.NVMLError as error:
-        errors[function] = _recorded(error)
+        if error.value == NvmlCode.GPU_IS_LOST or function not in errors:
+            errors[function] = _recorded(error)
         return None
 
 
@@ -57,6 +65,10 @@ class Device:
     def get(self, name: str, *arguments: object) -> Any:
         return _attempt(self.gpu.errors, f"nvmlDeviceGet{name}", self.handle, *arguments)
 
+    def field(self, number: int) -> int | None:
+        values = self.get("FieldValues", [number])
+        return int(values[0].value.uiVal) if values and not values[0].nvmlReturn else None
+
 
 def _read_gpu(index: int) -> Gpu:
     gpu = Gpu(index)
@@ -69,7 +81,7 @@ def _read_gpu(index: int) -> Gpu:
         domain, _, rest = pci.busId.upper().partition(":")
         gpu.bus_id = f"{int(domain, 16):04X}:{rest}"
     if memory := device.get("MemoryInfo"):
-        gpu.memory_bytes = memory.total
+        gpu.memory_bytes, gpu.memory_used_bytes = memory.total, memory.used
     if capability := device.get("CudaComputeCapability"):
         gpu.capability = "{}.{}".format(*capability)
     if mig := device.get("MigMode"):
@@ -78,4 +90,58 @@ def _read_gpu(index: int) -> Gpu:
         slots = range(device.get("MaxMigDeviceCount") or 0)
         handles = filter(None, (device.get("MigDeviceHandleByIndex", slot) for slot in slots))
         gpu.mig_uuids = list(filter(None, (_attempt({}, "nvmlDeviceGetUUID", handle) for handle in handles)))
+    reasons = _clock_reasons(device)
+    _read_use(device)
+    _read_memory_health(device)
+    _read_links(device)
+    gpu.recovery_action = device.field(_RECOVERY_ACTION)
+    # A hardware slowdown also shows for a moment while the clocks change, so it must be seen twice.
+    gpu.clock_reasons = reasons and reasons & (_clock_reasons(device) or 0)
+    gpu.celsius = device.get("Temperature", 0)
     return gpu
+
+
+def _clock_reasons(device: Device) -> int | None:
+    reasons: int | None = device.get("CurrentClocksEventReasons")
+    return device.get("CurrentClocksThrottleReasons") if reasons is None else reasons  # its name before driver 535
+
+
+def _read_use(device: Device) -> None:
+    device.gpu.compute_mode = device.get("ComputeMode")
+    running = device.get("ComputeRunningProcesses_v3")
+    device.gpu.processes = running and [_described(GpuProcess(each.pid, each.usedGpuMemory)) for each in running]
+
+
+def _described(process: GpuProcess) -> GpuProcess:
+    with contextlib.suppress(Exception):  # psutil may not load here, and the process may be hidden or gone
+        import psutil
+
+        found = psutil.Process(process.pid)
+        process.name, process.user = found.name(), found.username()
+    return process
+
+
+def _read_memory_health(device: Device) -> None:
+    gpu = device.gpu
+    if mode := device.get("EccMode"):
+        gpu.ecc_enabled = bool(mode[0])
+    gpu.ecc_corrected, gpu.ecc_uncorrected = (device.get("TotalEccErrors", kind, _SINCE_LOAD) for kind in (0, 1))
+    if rows := device.get("RemappedRows"):
+        gpu.remap_pending, gpu.remap_failed = bool(rows[2]), bool(rows[3])
+    elif (pending := device.get("RetiredPagesPendingStatus")) is not None:
+        gpu.retirement_pending = bool(pending)
+        gpu.retired_pages = sum(len(device.get("RetiredPages", cause) or ()) for cause in (0, 1))
+
+
+def _read_links(device: Device) -> None:
+    import pynvml
+
+    gpu = device.gpu
+    gpu.power_state = device.get("PerformanceState")
+    gpu.pcie_width = device.get("CurrPcieLinkWidth")
+    count = device.field(_NVLINK_COUNT)
+    states = [device.get("NvLinkState", link) for link in range(_MOST_NVLINKS if count is None else count)]
+    gpu.nvlinks = [bool(state) for state in states if state is not None] or None
+    fabric = pynvml.c_nvmlGpuFabricInfoV_t()
+    if device.get("GpuFabricInfoV", ctypes.byref(fabric)) is not None:
+        gpu.fabric_state, gpu.fabric_status = fabric.state, fabric.status

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Iterator
 
-from ..records.rdma import Adapter, Port
+from ..records.rdma import Adapter, Gid, Port
 from . import sysfs
 
 _ROOT = "/sys/class/infiniband"
+# Faults of the link itself. Retries and discards rise on healthy, busy fabrics.
+_ERROR_COUNTERS = (
+    "counters/link_downed",
+    "counters/link_error_recovery",
+    "counters/symbol_error",
+    "counters/port_rcv_errors",
+    "counters/local_link_integrity_errors",
+    "hw_counters/link_downed",
+)
 
 
 def read() -> Iterator[list[Adapter]]:
@@ -22,18 +32,55 @@ def _adapter(name: str) -> Adapter:
         ports=[_port(f"{folder}/ports/{number}", int(number)) for number in sysfs.names(folder, "ports")],
         driver=sysfs.link_name(folder, "device/driver"),
         firmware=sysfs.text(folder, "fw_ver") or None,
+        model=sysfs.text(folder, "board_id"),
+        pci_path=sysfs.pci_path(folder, "device"),
     )
 
 
 def _port(folder: str, number: int) -> Port:
     rate = re.match(r"\d+(\.\d+)?", sysfs.text(folder, "rate") or "")
-    return Port(
+    port = Port(
         number=number,
         state=_state(sysfs.text(folder, "state")),
         physical_state=_state(sysfs.text(folder, "phys_state")),
         gigabits=float(rate[0]) if rate else None,
         link_layer=sysfs.text(folder, "link_layer"),
     )
+    if port.state == "ACTIVE":
+        indices = sorted(map(int, sysfs.names(folder, "gids")))
+        # NCCL looks only at the first two of an InfiniBand port.
+        port.gids = list(
+            filter(None, (_gid(folder, each) for each in indices[: 2 if port.link_layer == "InfiniBand" else None]))
+        )
+    return port
+
+
+def _gid(folder: str, index: int) -> Gid | None:
+    value = sysfs.text(folder, f"gids/{index}") or ""
+    if not value.strip("0:"):
+        return None
+    kind = sysfs.text(folder, f"gid_attrs/types/{index}")
+    return Gid(
+        index,
+        value,
+        int(kind[-1]) if kind and kind[-1] in "12" else None,
+        sysfs.text(folder, f"gid_attrs/ndevs/{index}"),
+    )
+
+
+def read_counters() -> Iterator[dict[str, dict[str, int]]]:
+    """Only a few, and none after one that can't be read: on a restricted function every try fills the kernel log."""
+    found: dict[str, dict[str, int]] = {}
+    for name in sysfs.names(_ROOT):
+        for number in sysfs.names(_ROOT, name, "ports"):
+            folder = f"{_ROOT}/{name}/ports/{number}"
+            if _state(sysfs.text(folder, "state")) != "ACTIVE":
+                continue
+            for counter in (each for each in _ERROR_COUNTERS if os.path.exists(f"{folder}/{each}")):
+                if (value := sysfs.integer(folder, counter)) is None:
+                    break
+                found.setdefault(f"{name}:{number}", {})[os.path.basename(counter)] = value
+    yield found
 
 
 def _state(text: str | None) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 
 def text(*parts: str) -> str | None:
@@ -32,3 +33,9 @@ def link_name(*parts: str) -> str | None:
         return os.path.basename(os.readlink(os.path.join(*parts)))
     except OSError:
         return None
+
+
+def pci_path(*parts: str) -> list[str]:
+    """The root complex, the bridges and the function that a device link leads through."""
+    steps = os.path.realpath(os.path.join(*parts)).split("/")
+    return [step for step in steps if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]+|[0-9a-f]+:[0-9a-f]+:[0-9a-f]+\.\d", step)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 from typing import Iterator
 
@@ -21,7 +22,22 @@ def list_devices() -> Iterator[Verbs]:
     except VerbsError as error:
         yield Verbs(list_error=error.record)
     else:
-        yield Verbs(devices={name: _try_open(library, device) for name, device in devices.items()})
+        opened = {name: _try_open(library, device) for name, device in devices.items()}
+        yield Verbs(
+            devices=opened,
+            dma_buf=[name for name in devices if not opened[name] and _takes_dma_buf(library, devices[name])],
+        )
+
+
+def _takes_dma_buf(library: Library, device: int) -> bool:
+    """NCCL's own test: an adapter that supports it gets as far as objecting to the descriptor."""
+    try:
+        if library.has("ibv_reg_dmabuf_mr"):
+            domain = library.call("ibv_alloc_pd", library.call("ibv_open_device", device))
+            library.call("ibv_reg_dmabuf_mr", domain, 0, 0, 0, -1, 0)
+    except VerbsError as error:
+        return error.record.errno not in (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT)
+    return False
 
 
 def _try_open(library: Library, device: int) -> CallError | None:

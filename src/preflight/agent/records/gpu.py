@@ -30,6 +30,14 @@ class NvmlError(Record):
 
 
 @dataclass
+class GpuProcess(Record):
+    pid: int
+    memory_bytes: int | None = None
+    name: str | None = None  # a container sees neither
+    user: str | None = None
+
+
+@dataclass
 class Gpu(Record):
     """A reading is None when its call failed; `errors` then has the reason, under the call's name."""
 
@@ -42,6 +50,24 @@ class Gpu(Record):
     mig_enabled: bool | None = None
     mig_uuids: list[str] = field(default_factory=list)
     errors: dict[str, NvmlError] = field(default_factory=dict)
+    memory_used_bytes: int | None = None  # with what the driver reserves
+    processes: list[GpuProcess] | None = None
+    compute_mode: int | None = None  # 0 default, 2 prohibited, 3 one process at a time
+    ecc_enabled: bool | None = None
+    ecc_corrected: int | None = None  # both since the driver was loaded
+    ecc_uncorrected: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retired_pages: int | None = None
+    retirement_pending: bool | None = None
+    clock_reasons: int | None = None  # the bits that were set in both of two readings
+    celsius: int | None = None
+    power_state: int | None = None
+    pcie_width: int | None = None
+    nvlinks: list[bool] | None = None  # whether each link that the GPU has is up
+    fabric_state: int | None = None  # 0 no fabric, 1 not started, 2 in progress, 3 complete
+    fabric_status: int | None = None
+    recovery_action: int | None = None
 
 
 @dataclass
@@ -57,6 +83,23 @@ class Nvml(Record):
 class PciGpu(Record):
     bus_id: str
     driver: str | None
+    path: list[str] = field(default_factory=list)  # from the root complex down to the device
+
+
+@dataclass
+class Xid(Record):
+    """The latest kernel message of its kind."""
+
+    code: int
+    bus_id: str
+    age_seconds: float
+    text: str
+
+
+@dataclass
+class KernelLog(Record):
+    readable: bool
+    xids: list[Xid] = field(default_factory=list)
 
 
 @dataclass
@@ -67,3 +110,7 @@ class GpuBus(Record):
     module_loaded: bool
     denied_devices: list[str]  # /dev/nvidiaN that exist, but that this process may not open
     runtime_selects: bool = False  # the container runtime was asked for only some
+    open_module: bool | None = None  # NVIDIA's open kernel module, which DMA-BUF needs
+    peer_memory: list[str] = field(default_factory=list)  # the marks in /sys by which NCCL knows peermem
+    redirecting_bridges: list[str] | None = None  # PCIe switch ports above GPUs with ACS on; only root can tell
+    virtual_machine: bool = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .gpu import GpuBus, Nvml
+from .gpu import GpuBus, KernelLog, Nvml
 from .network import Network, OwnName
 from .rdma import Adapter, Verbs
 from .wire import Record, Trouble
@@ -45,6 +45,7 @@ class Space(Record):
     total_bytes: int
     free_bytes: int
     writable: bool = True
+    free_inodes: int | None = None
 
 
 @dataclass
@@ -52,6 +53,12 @@ class Host(Record):
     memlock: Limit
     memlock_exempt: bool
     shm: Space | None
+    open_files: Limit | None = None
+    processes: Limit | None = None
+    stack: Limit | None = None
+    memory_bytes: int | None = None
+    available_bytes: int | None = None
+    cgroup_memory_bytes: int | None = None  # the tightest limit above this process
 
 
 @dataclass
@@ -87,6 +94,35 @@ class AskNccl(Record):
 
 
 @dataclass
+class ReadClock(Record):
+    pass
+
+
+@dataclass
+class ReadPath(Record):
+    path: str
+
+
+@dataclass
+class PathState(Record):
+    error: str | None = None
+    hung: bool = False
+
+
+@dataclass
+class RunSiteCheck(Record):
+    name: str  # of an executable that was shipped with the agent
+    arguments: list[str]
+    seconds: float
+
+
+@dataclass
+class SiteResult(Record):
+    status: int | None  # None if it didn't run to its end
+    output: list[str]
+
+
+@dataclass
 class TakeSurvey(Record):
     probes: list[str]
 
@@ -105,4 +141,8 @@ class Survey(Record):
     nvml: Nvml | None = None
     adapters: list[Adapter] | None = None
     verbs: Verbs | None = None
+    kernel_log: KernelLog | None = None
+    counters: dict[str, dict[str, int]] | None = None  # RDMA error counters, by port
+    disks: dict[str, Space] | None = None  # "tmp" and "home"
+    net_plugin: bool | None = None
     troubles: dict[str, Trouble] = field(default_factory=dict)

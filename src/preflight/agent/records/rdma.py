@@ -8,12 +8,21 @@ from .wire import Record
 
 
 @dataclass
+class Gid(Record):
+    index: int
+    value: str  # as an IPv6 address
+    roce_version: int | None = None
+    interface: str | None = None
+
+
+@dataclass
 class Port(Record):
     number: int
     state: str | None = None  # ACTIVE, DOWN, INIT, ARMED
     physical_state: str | None = None  # LinkUp, Polling, Disabled
     gigabits: float | None = None
     link_layer: str | None = None  # InfiniBand, Ethernet
+    gids: list[Gid] = field(default_factory=list)  # those that are set
 
 
 @dataclass
@@ -22,6 +31,8 @@ class Adapter(Record):
     ports: list[Port]
     driver: str | None = None
     firmware: str | None = None
+    model: str | None = None
+    pci_path: list[str] = field(default_factory=list)  # from the root complex down; a software adapter has none
 
 
 @dataclass
@@ -37,6 +48,7 @@ class Verbs(Record):
     library_error: str | None = None
     list_error: CallError | None = None
     devices: dict[str, CallError | None] = field(default_factory=dict)  # with the error from opening each
+    dma_buf: list[str] = field(default_factory=list)  # the devices that can register one
 
 
 @dataclass
@@ -52,3 +64,45 @@ class Registration(Record):
     device: str
     size: int
     error: CallError | None = None
+
+
+@dataclass
+class QueueSpec(Record):
+    device: str
+    port: int
+    gid_index: int
+
+
+@dataclass
+class OpenQueues(Record):
+    """Make reliable-connection queue pairs, in place of any earlier ones. Each gets an address or an error."""
+
+    queues: list[QueueSpec]
+
+
+@dataclass
+class QueueAddress(Record):
+    error: str | None = None
+    number: int = 0
+    lid: int = 0
+    gid: str = ""
+    mtu: int = 0
+    memory: int = 0  # where the peer may write, and with which key
+    key: int = 0
+
+
+@dataclass
+class ConnectQueues(Record):
+    """Join each queue to its peer, if it has one. The answer has an error or None for each."""
+
+    peers: list[QueueAddress | None]
+    service_level: int = 0
+    traffic_class: int = 0
+    pkey_index: int = 0
+
+
+@dataclass
+class ExerciseQueues(Record):
+    """Write to the peers of these queues, read it back and compare. The answer has an error or None for each."""
+
+    queues: list[int]

@@ -1,0 +1,56 @@
+"""The NVIDIA driver's errors in the kernel log."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import Iterable, Iterator
+
+from ..records.gpu import KernelLog, Xid
+
+_RECORD = re.compile(r"\d+,\d+,(\d+),[^;]*;(.*)")
+_BUS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_BUS}[.\d]*\): (\d+)")
+_FALLEN = re.compile(rf"NVRM: .{{0,40}}?{_BUS}.*fallen off the bus")  # some drivers give it no number
+_FALLEN_OFF_THE_BUS = 79
+
+
+def read() -> Iterator[KernelLog]:
+    try:
+        log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        yield KernelLog(readable=False)
+    else:
+        yield KernelLog(True, xids(_text(log).splitlines(), time.monotonic()))
+
+
+def _text(log: int) -> str:
+    records = []
+    while True:
+        try:
+            record = os.read(log, 1 << 16)
+        except BrokenPipeError:
+            continue  # the kernel overwrote records while we read
+        except BlockingIOError:
+            break
+        if not record:
+            break
+        records.append(record)
+    return b"".join(records).decode(errors="replace")
+
+
+def xids(lines: Iterable[str], seconds_since_boot: float) -> list[Xid]:
+    latest = {}
+    for record in filter(None, map(_RECORD.match, lines)):
+        text = record[2]
+        if found := _XID.search(text):
+            code = int(found[2])
+        elif found := _FALLEN.search(text):
+            code = _FALLEN_OFF_THE_BUS
+        else:
+            continue
+        bus_id = f"{found[1].upper()}.0"
+        age = max(0.0, seconds_since_boot - int(record[1]) / 1e6)
+        latest[bus_id, code, "Fatal" in text] = Xid(code, bus_id, round(age), text[:300])
+    return list(latest.values())

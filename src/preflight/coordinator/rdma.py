@@ -1,0 +1,132 @@
+"""Real RDMA traffic between nodes. Every port meets every port, so rails are found by what reaches what."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TypeVar
+
+from preflight.agent.records.rdma import ConnectQueues, ExerciseQueues, OpenQueues, QueueAddress, QueueSpec
+from preflight.agent.records.wire import Record, Trouble
+from preflight.coordinator.fleet import Fleet
+from preflight.coordinator.session import NoAnswer
+from preflight.facts import RdmaTrial
+from preflight.rules.models import attribution, gid
+from preflight.rules.models.attribution import Pair
+from preflight.rules.models.hca import AdapterPort
+from preflight.rules.models.settings import integer
+from preflight.rules.rdma_link import Fabric, takes_part
+from preflight.rules.view import Node
+
+T = TypeVar("T")
+
+_ALL_PAIRS_UP_TO = 8  # a pair of nodes with eight ports each takes 64 queue pairs
+_PEERS_AT_ONCE = 8
+
+
+@dataclass
+class _End:
+    host: str
+    spec: QueueSpec
+    address: QueueAddress | None = None
+    error: str | None = None
+
+
+async def try_rdma(fleet: Fleet) -> None:
+    if not fleet.wants("rdma.link") or not any(node.open_rdma_ports for node in fleet.view().nodes):
+        return
+    cluster, _ = fleet.judged(leaving_out="smoke")
+    nodes = {node.name: node for node in cluster.nodes if takes_part(node)}
+    hosts = list(nodes)
+    fleet.progress("sending RDMA traffic")
+    if len(hosts) <= _ALL_PAIRS_UP_TO:
+        pairs = attribution.first_pairs(hosts) or [(host, host) for host in hosts]
+    else:
+        pairs = [attribution.pair(host, hosts[at - stride]) for stride in (1, 2) for at, host in enumerate(hosts)]
+    await _try(fleet, nodes, pairs)
+    results = Fabric(fleet.view(), hosts).results
+    again = [ends for ends, worked in results.items() if not worked]  # a failure counts only if it repeats
+    await _try(fleet, nodes, again + attribution.further_pairs(hosts, results))
+    await asyncio.gather(*(fleet.sessions[host].try_ask(OpenQueues([]), list[QueueAddress]) for host in hosts))
+
+
+async def _try(fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
+    while pairs:
+        load: dict[str, int] = defaultdict(int)
+        now: list[Pair] = []
+        later: list[Pair] = []
+        for a, b in pairs:
+            (now if max(load[a], load[b]) < _PEERS_AT_ONCE else later).append((a, b))
+            load[a], load[b] = load[a] + 1, load[b] + 1
+        await _Batch(fleet, nodes, now).run()
+        pairs = later
+
+
+class _Batch:
+    def __init__(self, fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
+        self._fleet, self._nodes, self._pairs = fleet, nodes, pairs
+        self._unanswered: set[str] = set()
+        self._links: dict[tuple[str, str, str, str], tuple[_End, _End]] = {}
+        self._ends: dict[str, list[tuple[_End, _End]]] = defaultdict(list)  # by host: its end, and the far one
+        for a, b in pairs:
+            for near, far in itertools.product(nodes[a].open_rdma_ports, nodes[b].open_rdma_ports):
+                if near.port.link_layer == far.port.link_layer:
+                    ends = self._links[a, b, near.name, far.name] = (self._end(a, near), self._end(b, far))
+                    self._ends[a].append(ends)
+                    self._ends[b].append(ends[::-1])
+
+    def _end(self, host: str, each: AdapterPort) -> _End:
+        node = self._nodes[host]
+        return _End(
+            host, QueueSpec(each.adapter.name, each.port.number, gid.index(each.port, node.env, node.nccl_version))
+        )
+
+    async def run(self) -> None:
+        for step in (self._open, self._connect, self._exercise):
+            await asyncio.gather(*(step(host) for host in self._ends if host not in self._unanswered))
+        for a, b in self._pairs:
+            if self._unanswered.isdisjoint((a, b)):
+                ports_a, ports_b = ([each.name for each in self._nodes[host].open_rdma_ports] for host in (a, b))
+                errors = [[self._error(a, b, near, far) for far in ports_b] for near in ports_a]
+                self._fleet.measurements.rdma.append(RdmaTrial(a, b, ports_a, ports_b, errors))
+
+    def _error(self, *key: str) -> str | None:
+        ends = self._links.get(key)  # type: ignore[arg-type]
+        return ends[0].error or ends[1].error if ends else "another link layer"
+
+    def _ready(self, near: _End, far: _End) -> bool:
+        return not (near.error or far.error or far.host in self._unanswered)
+
+    async def _open(self, host: str) -> None:
+        ends = [near for near, _ in self._ends[host]]
+        addresses = await self._ask(host, OpenQueues([end.spec for end in ends]), list[QueueAddress]) or []
+        if refused := next((each.error for each in addresses if each.error), None):
+            self._give_up(host, refused)  # nothing was sent, so this says nothing about the links
+        for end, address in zip(ends, addresses, strict=False):
+            end.address = address
+
+    async def _connect(self, host: str) -> None:
+        env, ends = self._nodes[host].env, self._ends[host]
+        level, traffic_class, pkey = (max(0, integer(env.get(f"NCCL_IB_{name}"), 0)) for name in ("SL", "TC", "PKEY"))
+        peers = [far.address if self._ready(near, far) else None for near, far in ends]
+        errors = await self._ask(host, ConnectQueues(peers, level, traffic_class, pkey), list[str | None]) or []
+        for (near, _), error in zip(ends, errors, strict=False):
+            near.error = error
+
+    async def _exercise(self, host: str) -> None:
+        ends = self._ends[host]
+        ready = [number for number, each in enumerate(ends) if self._ready(*each)]
+        errors = await self._ask(host, ExerciseQueues(ready), list[str | None]) or []
+        for number, error in zip(ready, errors, strict=False):
+            ends[number][0].error = error
+
+    async def _ask(self, host: str, request: Record, answer: type[T]) -> T | None:
+        try:
+            return await self._fleet.sessions[host].ask(request, answer)
+        except NoAnswer as error:
+            self._give_up(host, str(error))
+            return None
+
+    def _give_up(self, host: str, reason: str) -> None:
+        self._unanswered.add(host)
+        self._nodes[host].facts.troubles["queue pair"] = Trouble("error", reason)

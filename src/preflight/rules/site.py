@@ -1,0 +1,33 @@
+"""A site's own executables."""
+
+from collections.abc import Iterator
+
+from preflight.rules.check import Check, node_check
+from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, warn
+from preflight.rules.view import Node
+
+
+def site_check(name: str) -> Check:
+    @node_check(f"site.{name}", "What does the site's own executable say?", Blame.NODE)
+    def judged(node: Node) -> Iterator[Finding]:
+        """A profile names it, and it is shipped to each node and run under a deadline. It exits as a Nagios plugin
+        does: 0 pass, 1 warn, 2 fail, and anything else unknown. Its first line is the summary, and a line that
+        starts with `fix:` the fix."""
+        if name not in node.rules.site:
+            raise Skip("the profile doesn't name it for this node")
+        if node.job.passive and not node.rules.site[name].passive:
+            raise Skip("left out by --passive")
+        result = node.need(node.facts.site.get(name), "site")
+        summary = next(iter(result.output), "").partition("|")[0].strip() or f"exited with status {result.status}"
+        if result.status == 0:
+            yield passed(summary)
+        elif result.status in (1, 2):
+            fixes = [line for line in result.output[1:] if line.lower().startswith("fix:")]
+            rest = [line for line in result.output[1:] if line not in fixes]
+            fix = fixes[0][4:].strip() if fixes else f"run {node.rules.site[name].run} on the node to see more"
+            problem = warn if result.status == 1 else fail
+            yield problem(Blame.NODE, summary, fix, evidence={"output": rest} if rest else {})
+        else:
+            raise Unknown(summary)
+
+    return judged
