@@ -21,6 +21,7 @@ from tests.lab import hardware
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 ORDINARY_USER = "trainer"
+_KEEPER = "node-keeper"  # holds the namespaces of a node without sshd
 
 
 @dataclass
@@ -84,8 +85,10 @@ class Result:
 
 
 class Lab:
-    def __init__(self, count, every=None, **specs):
+    def __init__(self, count, every=None, sshd=True, **specs):
         """Nodes n1 to n`count`. Each is as `every` says, unless it has a keyword of its own."""
+        self._sshd = sshd
+        self.environments = {}  # by node: the variables that give it its stand-ins
         self.specs = {f"n{i}": specs.get(f"n{i}") or every or NodeSpec() for i in range(1, count + 1)}
         self.folder = Path(tempfile.mkdtemp(prefix="preflight-lab-"))
         self.folder.chmod(0o755)
@@ -129,6 +132,14 @@ class Lab:
             self.command(*words, env=env), input=stdin, capture_output=True, text=True, timeout=timeout
         )
 
+    def inside(self, node):
+        """Words to put before a command, so that it has the node's network, mounts and name."""
+        pid = (self.folder / node / "pid").read_text().strip()
+        return ["nsenter", "-t", pid, "--net", "--mount", "--uts", f"--wdns={self.folder}"]
+
+    def run_on(self, node, *words, env=None, **options):
+        return self.run(*self.inside(node), *words, env=self.environments[node] | (env or {}), **options)
+
     def sh(self, script, on=None):
         done = self.run(*(["ip", "netns", "exec", on] if on else []), "bash", "-e", stdin=script)
         assert done.returncode == 0, done.stderr
@@ -153,9 +164,8 @@ class Lab:
     def processes(self):
         """The command lines of all that runs on nodes, besides their sshd."""
         script = "for n in $(ls /run/netns); do ip netns pids $n; done | xargs -r ps -o args= -p || true"
-        return [
-            line for line in self.sh(script).splitlines() if not line.startswith("sshd") and "<defunct>" not in line
-        ]
+        lines = self.sh(script).splitlines()
+        return [line for line in lines if not line.startswith(("sshd", _KEEPER)) and "<defunct>" not in line]
 
     def wait_until(self, condition, seconds):
         deadline = time.monotonic() + seconds
@@ -200,7 +210,8 @@ class Lab:
         if spec.torch is not None:
             shutil.copy(hardware.STANDINS / "sitecustomize.py", own / "lib")
             env |= {"PYTHONPATH": own / "lib", "STANDIN_TORCH": json.dumps(spec.torch)}
-        variables = " ".join(json.dumps(f"{name}={value}") for name, value in (env | spec.env).items())
+        self.environments[node] = env | spec.env
+        variables = " ".join(json.dumps(f"{name}={value}") for name, value in self.environments[node].items())
         return (
             f"HostKey {self.folder}/host_key\nAuthorizedKeysFile {self.folder}/user_key.pub\nPidFile {own}/pid\n"
             f"StrictModes no\nUsePAM no\nPasswordAuthentication no\nSetEnv {variables}\n"
@@ -214,6 +225,8 @@ class Lab:
     def _node_script(self, node, spec):
         own = self.folder / node
         limit = f"prlimit --memlock={spec.memlock}" if spec.memlock is not None else ""
+        sshd = f"exec {limit} /usr/sbin/sshd -f {own}/sshd_config -E {own}/sshd.log"
+        keeper = f"(exec -a {_KEEPER} sleep infinity) </dev/null >/dev/null 2>&1 & echo $! >{own}/pid"
         return f"""
             hostname {node}
             mount --bind {own}/hosts /etc/hosts
@@ -225,7 +238,7 @@ class Lab:
             mount --bind {own}/sys/bus /sys/bus
             mount --bind {own}/kmsg /dev/kmsg
             {spec.before_sshd}
-            exec {limit} /usr/sbin/sshd -f {own}/sshd_config -E {own}/sshd.log
+            {sshd if self._sshd else keeper}
         """
 
     def _start(self):
