@@ -13,7 +13,7 @@ _CONFIGURATION = "/etc/slurm"
 
 class Slurm:
     def __init__(self, lab, *settings, gpus=0, cpus=8):
-        """`settings` are more lines for slurm.conf. Each node gets `gpus` GRES, which are plain files."""
+        """`settings` are more lines for slurm.conf. Each node gets `gpus` GRES, which lead to no real GPU."""
         if not shutil.which("slurmctld", path=PATH):
             pytest.skip("needs Slurm, which `make test` installs")
         self.lab = lab
@@ -95,7 +95,7 @@ class Slurm:
         (etc / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # or slurmd looks for a mount that nodes lack
         (etc / "gres.conf").write_text("".join(f"Name=gpu File={folder}/gpu{index}\n" for index in range(gpus)))
         for index in range(gpus):
-            (folder / f"gpu{index}").touch()
+            (folder / f"gpu{index}").symlink_to("/dev/null")  # without a device, tasks get no CUDA_VISIBLE_DEVICES
 
         # A task gets the submitter's variables and not slurmd's, so this gives it the stand-ins of its own node.
         environments = self.lab.environments
