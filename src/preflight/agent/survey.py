@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 from typing import Callable, Iterable, TypeVar
@@ -28,7 +29,8 @@ from .records.wire import Trouble
 T = TypeVar("T")
 
 # Without persistence mode NVML takes seconds per GPU, and a resolver tries each dead server for 10 s.
-_PROBE_SECONDS = 30
+PROBE_SECONDS = 30
+PROBE_NAME_PREFIX = "probe:"
 _NCCL_SECONDS = 120  # a library of several hundred MB, often on NFS
 _PATH_SECONDS = 15
 _SITE_LINES = 10
@@ -55,13 +57,20 @@ async def take(request: TakeSurvey) -> Survey:
     survey = Survey(env={name: value for name, value in os.environ.items() if is_recorded(name)})
 
     async def run(name: str) -> None:
-        child = await observe(_PROBES[name], _PROBE_SECONDS)
+        child = await observe(lambda: _under_its_name(name), PROBE_SECONDS)
         setattr(survey, name, child.latest)
         if child.trouble:
             survey.troubles[name] = child.trouble
 
     await asyncio.gather(*map(run, request.probes))
     return survey
+
+
+def _under_its_name(probe: str) -> Iterable[object]:
+    """So that `ps`, and the next gate, can tell what a process that won't die was doing."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write(PROBE_NAME_PREFIX + probe)
+    return _PROBES[probe]()
 
 
 async def ask_nccl(_: AskNccl) -> NcclLibrary:
@@ -104,7 +113,7 @@ async def run_site_check(folder: str, request: RunSiteCheck) -> SiteResult:
 
 
 async def _required(work: Callable[[], Iterable[T]]) -> T:
-    child = await observe(work, _PROBE_SECONDS)
+    child = await observe(work, PROBE_SECONDS)
     if child.trouble or child.latest is None:
         raise RuntimeError((child.trouble or Trouble("error", "no answer")).detail)
     return child.latest

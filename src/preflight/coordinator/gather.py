@@ -67,7 +67,8 @@ class Gatherer:
         if session := await self._fleet.start(host):
             if self.imports_torch:
                 self._importing[host.label] = asyncio.ensure_future(self._import_torch(session))
-            await _survey_more(session, _PROBES)
+            node_only = self._fleet.job.node_only
+            await _survey_more(session, [probe for probe in _PROBES if not (node_only and probe == "own_name")])
         self._surveyed += 1
         self._fleet.progress(f"probed {self._surveyed} of {len(self._fleet.hosts)} nodes")
 
@@ -124,7 +125,8 @@ class Gatherer:
 
     async def _ask_libraries(self, session: Session) -> None:
         facts = session.facts
-        facts.nccl = await _noting_trouble(session, "nccl", AskNccl(), NcclLibrary)
+        if not self._fleet.job.node_only:
+            facts.nccl = await _noting_trouble(session, "nccl", AskNccl(), NcclLibrary)
         if facts.adapters:
             await _survey_more(
                 session, ["verbs", *["net_plugin"] * any(each.driver == "efa" for each in facts.adapters)]

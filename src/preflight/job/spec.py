@@ -41,6 +41,7 @@ class Job(Struct, kw_only=True):
     only: list[str] = []
     skip: list[str] = []
     passive: bool = False
+    node_only: bool = False  # a gate has no job in mind, so it resolves no name and loads no libnccl
     need: int | None = None
     strict: bool = False
     timeout: float | None = None

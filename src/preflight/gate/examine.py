@@ -1,0 +1,82 @@
+"""Checking the node that the gate runs on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from preflight.coordinator.run import run_check
+from preflight.gate import clock
+from preflight.gate.ledger import Ledger
+from preflight.gate.settings import Settings
+from preflight.gate.stuck import stuck_probes
+from preflight.job.hosts import Host
+from preflight.job.profile import Profile, load_profile, site_executables
+from preflight.job.spec import Access, Job
+from preflight.report.model import Report
+from preflight.rules.catalogue import refuse_unknown_severities, selectors
+from preflight.rules.findings import Finding, Status
+
+_BETWEEN_NODES = ["net", "env", "cluster", "rdma.link"]
+_SHARE_FOR_ACTING = 0.25  # of the time limit: for ending the agent, and for the scheduler
+_MOST_FOR_ACTING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Examination:
+    findings: list[Finding]
+    report: Report | None = None
+    no_all_reduce_because: str | None = None  # although one was asked for
+
+
+class Examiner:
+    def __init__(self, node: str, settings: Settings) -> None:
+        profile = load_profile(settings.profile) if settings.profile else Profile()
+        refuse_unknown_severities(profile)
+        self._all_reduces = settings.smoke == "nccl"
+        self._job = Job(
+            hosts=[node],
+            profile=Profile(profile.name, profile.rules_for(node)),
+            only=selectors(settings.only, profile),
+            skip=[*selectors(settings.skip, profile), *_BETWEEN_NODES],
+            passive=True,
+            node_only=True,
+        )
+        self._access = Access(
+            [Host(node, node)], "local", python=settings.python, site_executables=site_executables(profile)
+        )
+
+    def examine(self, ledger: Ledger, deadline: clock.Deadline, may_have_work: Callable[[], bool]) -> Examination:
+        """Passively first, whatever was asked for: only that tells whether the GPUs are free."""
+        if stuck := list(stuck_probes()):
+            return Examination(stuck)
+        report = self._check(self._job, ledger, deadline)
+        if not self._all_reduces or report.bad_hosts:
+            return Examination(report.findings, report)
+        if reason := _why_not_idle(report) or (may_have_work() and "the scheduler may give the node work"):
+            return Examination(report.findings, report, reason)
+
+        report = self._check(structs.replace(self._job, passive=False, smoke="nccl"), ledger, deadline)
+        said = next(each for each in report.findings if each.check == "smoke.allreduce")
+        return Examination(report.findings, report, said.summary if said.status is Status.SKIP else None)
+
+    def _check(self, job: Job, ledger: Ledger, deadline: clock.Deadline) -> Report:
+        rules = job.profile.rules
+        hours = ledger.xid_hours(rules.thresholds.xid_hours, clock.boot_id(), clock.now())
+        rules = structs.replace(rules, thresholds=structs.replace(rules.thresholds, xid_hours=hours))
+        seconds = max(0.01, deadline.left - min(deadline.limit * _SHARE_FOR_ACTING, _MOST_FOR_ACTING_SECONDS))
+        return run_check(structs.replace(job, profile=Profile(job.profile.name, rules), timeout=seconds), self._access)
+
+
+def _why_not_idle(report: Report) -> str | None:
+    """A container hides other people's processes, so memory in use counts too."""
+    (node,) = report.nodes.values()
+    nvml, busy_bytes = node.facts.nvml, report.job.profile.rules.thresholds.busy_gpu_gib * 2**30
+    if not nvml or nvml.unfinished or not nvml.gpus:
+        return "no GPU answers"
+    for gpu in nvml.gpus:
+        if gpu.mig_enabled:
+            return f"GPU {gpu.index} is split by MIG"
+        if gpu.processes or gpu.memory_used_bytes is None or gpu.memory_used_bytes >= busy_bytes:
+            return f"GPU {gpu.index} is in use"
+    return None

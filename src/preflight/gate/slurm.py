@@ -1,0 +1,93 @@
+"""Draining and resuming a Slurm node."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+from preflight.gate.clock import Deadline
+from preflight.gate.scheduler import Census, Hold
+from preflight.gate.verdict import GateError, Verdict
+from preflight.job.inputs import quoted
+
+MARK = "preflight:"
+
+_COMMAND_SECONDS = 5
+_REASON_CHARACTERS = 200
+_REBOOTING = "@^"  # flags on a state: a reboot was asked for, or is under way
+
+
+@dataclass(frozen=True)
+class _Node:
+    state: str
+    has_gpus: bool
+    reason: str
+
+    @property
+    def is_ours(self) -> bool:
+        return self.reason.startswith(MARK)
+
+
+class Slurm:
+    took_out, let_back = "drained", "resumed"
+
+    def __init__(self, node: str, folder: str | None, deadline: Deadline) -> None:
+        self._name, self._folder, self._deadline = node, folder or "", deadline
+
+    def hold(self) -> Hold:
+        node = self._nodes()[self._name]
+        if node.state.endswith(tuple(_REBOOTING)):  # resuming would cancel it
+            return Hold(reason_of_another="a reboot")
+        if node.is_ours:
+            return Hold(check=node.reason.removeprefix(MARK).strip().partition(" ")[0])
+        return Hold(reason_of_another=None if node.reason == "none" else node.reason)
+
+    def census(self) -> Census:
+        """A share of all nodes could be every GPU node of a cluster that has mostly CPUs."""
+        nodes = self._nodes()
+        alike = [node for node in nodes.values() if node.has_gpus == nodes[self._name].has_gpus]
+        return Census(held=sum(node.is_ours for node in alike), nodes=len(alike))
+
+    def may_have_work(self) -> bool:
+        """A job may have been given a GPU that it hasn't opened yet. That of a Prolog or Epilog isn't running."""
+        jobs = self._ask("squeue", "--all", "--noheader", f"--nodelist={self._name}", "--format=%A").split()
+        own = os.environ.get("SLURM_JOB_ID") if "SLURM_SCRIPT_CONTEXT" in os.environ else None
+        return any(job != own for job in jobs)
+
+    def take_out(self, verdict: Verdict) -> None:
+        reason = f"{MARK} {verdict.line}"[:_REASON_CHARACTERS].replace('"', "'")  # scontrol strips double quotes
+        self._ask("scontrol", "update", f"NodeName={self._name}", "State=DRAIN", f"Reason={reason}")
+
+    def release(self) -> None:
+        """A drained node is also down after the reboot that repaired it, and only RESUME clears both."""
+        self._ask("scontrol", "update", f"NodeName={self._name}", "State=RESUME")
+
+    def _nodes(self) -> dict[str, _Node]:
+        lines = self._ask("sinfo", "--all", "--Node", "--noheader", "--format=%N|%T|%G|%E").splitlines()
+        rows = [line.split("|", 3) for line in lines if line.count("|") >= 3]  # a reason may have several lines
+        nodes = {name: _Node(state, "gpu" in gres, reason) for name, state, gres, reason in rows}
+        if self._name not in nodes:
+            raise GateError(f"no Slurm partition has a node {quoted(self._name)}; give its name with --node")
+        return nodes
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        seconds = min(_COMMAND_SECONDS, self._deadline.left)
+        # Someone who runs the gate by hand may have variables that filter what these programs print.
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
+        try:
+            done = subprocess.run(
+                [os.path.join(self._folder, program), *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                env=env,
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise GateError(f"cannot reach the Slurm controller: {program} got no answer in {seconds:.0f} s") from None
+        except OSError as error:
+            raise GateError(f"cannot run {program}: {error.strerror}; set slurm_bin to its folder") from None
+        if done.returncode:
+            said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+            raise GateError(f"{program} failed: {said or f'status {done.returncode}'}")
+        return done.stdout
