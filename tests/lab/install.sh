@@ -11,7 +11,7 @@ fi
 packages=(
     clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh
     busybox-static cpio ibverbs-providers kmod libibverbs-dev qemu-system-x86
-    munge slurm-client slurmctld slurmd
+    munge slurm-client slurmctld slurmd openssl
 )
 if command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     # The lab starts its own daemons. Installing must not start one that the network can reach.
@@ -34,6 +34,11 @@ for wanted in oldest=python=3.8 newest=python; do
         micromamba create --quiet --yes --prefix "$PWD/.lab/python-${wanted%%=*}" --channel conda-forge "${wanted#*=}"
     fi
 done
+
+if [ ! -x .lab/kubernetes/bin/kube-apiserver ] && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$PWD/.lab/kubernetes" --channel conda-forge \
+        kubernetes-server kubernetes-client etcd
+fi
 
 # Debian's kernel, unpacked and not installed: guests boot it for its Soft-RoCE.
 if [ ! -d .lab/kernel ] && command -v apt-get >/dev/null; then

@@ -39,7 +39,8 @@ class Slurm:
             return Hold(reason_of_another="a reboot")
         if node.is_ours:
             return Hold(check=node.reason.removeprefix(MARK).strip().partition(" ")[0])
-        return Hold(reason_of_another=None if node.reason == "none" else node.reason)
+        in_service = node.reason == "none" and not node.state.startswith(("drain", "down", "fail"))
+        return Hold(reason_of_another=None if in_service else node.reason)
 
     def census(self) -> Census:
         """A share of all nodes could be every GPU node of a cluster that has mostly CPUs."""

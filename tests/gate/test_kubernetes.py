@@ -1,0 +1,191 @@
+"""The shipped manifests on a real API server. The gate runs as the DaemonSet's pod would, under its RBAC."""
+
+import json
+import subprocess
+import threading
+
+import pytest
+
+from tests.gate.nodes import HEALTHY, LAUNCHER, REMAP_PENDING, REMAP_REASON, configure, gate, gpu_node, install, sh
+from tests.lab.cluster import Lab
+from tests.lab.kubernetes import Kubernetes
+
+pytestmark = pytest.mark.lab
+
+MANIFESTS = LAUNCHER / "kubernetes"
+OURS, NEW = "preflight/unhealthy", "preflight/unchecked"
+ANOTHERS = {"key": "example.com/maintenance", "effect": "NoExecute"}
+
+
+class Cluster:
+    def __init__(self, lab):
+        self.lab, self.api = install(lab), Kubernetes(lab)
+        self.api.kubectl("apply", "-f", MANIFESTS / "gate.yaml", "-f", MANIFESTS / "own-node-only.yaml")
+        self.pod = self.api.get("daemonset/preflight-gate", "-n", "preflight")["spec"]["template"]["spec"]
+        self.settings = self.api.get("configmap/preflight-gate", "-n", "preflight")["data"]["gate.toml"]
+        ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+        self.api.create(*({"kind": "Node", "metadata": {"name": node}, "status": ready} for node in lab.specs))
+        self.tokens, self.envs = {}, {}
+        for node in lab.specs:
+            self.tokens[node], env = self.api.place_pod(node, "preflight", self.pod)
+            self.envs[node] = env | {"XDG_CACHE_HOME": lab.home(node)}  # the pod's /tmp is its own, and ours is not
+
+    def reset(self):
+        configure(self.lab, "")
+        for node in self.lab.specs:
+            self.lab.set_nvml(node, HEALTHY)
+            sh(self.lab, node, "rm -rf /var/lib/preflight")
+            self.set_taints(node, ANOTHERS)
+
+    def set_taints(self, node, *taints):
+        self.api.kubectl("patch", "node", node, "--type=merge", "-p", json.dumps({"spec": {"taints": taints}}))
+
+    def gate(self, *arguments, node="n1", env=None):
+        return gate(self.lab, "kubernetes", *arguments, node=node, env=self.envs[node] | (env or {}))
+
+    def taints(self, node="n1"):
+        return {each["key"]: each for each in self.api.get("node", node)["spec"].get("taints", [])}
+
+    def conditions(self, node="n1"):
+        return {each["type"]: each for each in self.api.get("node", node)["status"]["conditions"]}
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with Lab(2, gpu_node(torch={"cuda": "Socket"}), sshd=False) as lab:
+        yield Cluster(lab)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    shared_cluster.reset()
+    return shared_cluster
+
+
+def test_every_manifest_passes_a_server_side_dry_run(cluster):
+    files = [word for path in MANIFESTS.glob("*.yaml") for word in ("-f", path)]
+    done = cluster.api.try_kubectl("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", *files)
+    assert done.returncode == 0, done.stderr
+    assert "job.batch/train created" in done.stdout and "daemonset.apps/preflight-gate" in done.stdout
+
+
+def test_the_taint_and_the_condition_come_and_go(cluster):
+    cluster.lab.set_nvml("n1", REMAP_PENDING)
+    assert "would have tainted" in cluster.gate("--dry-run")[1]
+    assert OURS not in cluster.taints()
+
+    assert cluster.gate()[0] == 1
+    assert cluster.taints()[OURS] == {"key": OURS, "value": "gpu.remap", "effect": "NoSchedule"}
+    broken = cluster.conditions()["PreflightUnhealthy"]
+    assert broken["status"] == "True" and broken["message"].startswith(REMAP_REASON)
+
+    cluster.lab.set_nvml("n2", REMAP_PENDING)
+    assert "NOT tainted: max_out lets gates hold only 1 of" in cluster.gate(node="n2")[1]
+    assert OURS not in cluster.taints("n2") and cluster.conditions("n2")["PreflightUnhealthy"]["status"] == "True"
+
+    cluster.lab.set_nvml("n1", HEALTHY)
+    for _ in range(2):
+        assert cluster.gate()[0] == 1
+        assert OURS in cluster.taints()
+    assert cluster.conditions()["PreflightUnhealthy"]["lastTransitionTime"] == broken["lastTransitionTime"]
+    assert cluster.gate()[0] == 0
+    assert list(cluster.taints()) == [ANOTHERS["key"]]
+    assert {name: each["status"] for name, each in cluster.conditions().items()} == {
+        "Ready": "True",
+        "PreflightUnhealthy": "False",
+    }
+
+
+# Counts up in a taint, so fast that some changes fall between the gate's reading and its writing.
+TAINTING = """
+import itertools, os, sys, time
+from lightkube import Client
+from lightkube.resources.core_v1 import Node
+from lightkube.types import PatchType
+client = Client()
+for number in itertools.count():
+    if os.path.exists("enough") or number == 5000:
+        sys.exit(print(number))
+    value = {"key": "count", "value": str(number), "effect": "NoSchedule"}
+    last = [{"op": "test", "path": "/spec/taints/0/value", "value": str(number - 1)}] if number else []
+    change = {"op": "replace", "path": "/spec/taints/0", "value": value}
+    client.patch(Node, "n1", [*last, change], patch_type=PatchType.JSON)
+    time.sleep(0.01)
+"""
+
+
+def test_a_taint_that_another_changes_at_the_same_moment_is_never_set_back(cluster):
+    lab, results = cluster.lab, []
+    configure(lab, "passes_to_recover = 1")
+    (lab.folder / "tainting.py").write_text(TAINTING)
+    other = threading.Thread(
+        target=lambda: results.append(lab.run("python", "tainting.py", env={"KUBECONFIG": cluster.api.kubeconfig}))
+    )
+    other.start()
+    try:
+        lab.wait_until(lambda: "count" in cluster.taints(), seconds=60)
+        for nvml in (REMAP_PENDING, HEALTHY) * 2:
+            lab.set_nvml("n1", nvml)
+            assert "tainted the node" in cluster.gate()[1]
+            assert (OURS in cluster.taints()) == (nvml is REMAP_PENDING)
+    finally:
+        (lab.folder / "enough").touch()
+        other.join()
+    assert results[0].returncode == 0, results[0].stderr
+    assert cluster.taints()["count"]["value"] == str(int(results[0].stdout) - 1)
+
+
+def test_the_daemonset_admits_a_new_node_only_after_an_all_reduce_on_idle_gpus(cluster):
+    lab, log = cluster.lab, cluster.lab.folder / "pod.log"
+    configure(lab, cluster.settings)
+    cluster.set_taints("n1", {"key": NEW, "effect": "NoSchedule"})
+    lab.set_nvml("n1", HEALTHY | {"0.Process": "4242 1000000"})
+    command = [*cluster.pod["containers"][0]["command"], "--every", "1"]
+    words = [*lab.inside("n1"), "sh", "-c", 'echo $$ >pod.pid; exec "$@"', "sh", *command]
+    with log.open("w") as output:
+        pod = subprocess.Popen(lab.command(*words, env=lab.environments["n1"] | cluster.envs["n1"]), stdout=output)
+    try:
+        lab.wait_until(lambda: "no all-reduce: GPU 0 is in use" in log.read_text(), seconds=60)
+        assert list(cluster.taints()) == [NEW]
+        lab.set_nvml("n1", HEALTHY)
+        lab.wait_until(lambda: "no all-reduce: the scheduler may give the node work" in log.read_text(), seconds=120)
+        assert f"lifted {NEW}" in log.read_text() and not cluster.taints()
+    finally:
+        lab.sh("kill $(cat pod.pid)")
+        pod.wait(timeout=30)
+
+
+def test_a_new_node_that_sums_wrongly_stays_out_and_a_passive_run_is_no_recovery(cluster):
+    configure(cluster.lab, "passes_to_recover = 1")
+    cluster.set_taints("n1", {"key": NEW, "effect": "NoSchedule"})
+    wrong = json.dumps({"cuda": "Socket", "fault": "wrong-sum", "local_rank": 1})
+    code, said = cluster.gate("--smoke", "nccl", env={"STANDIN_TORCH": wrong})
+    assert code == 1 and "smoke.allreduce" in said, said
+    assert "was not checked now" in cluster.gate()[1]
+    assert set(cluster.taints()) == {NEW, OURS}
+
+
+@pytest.mark.parametrize(
+    ("command", "refusal"),
+    [
+        ("delete node n1", "cannot delete"),
+        ("create secret generic mine", "cannot create"),
+        (f"taint node n2 {OURS}:NoSchedule", "only the node that it runs on"),
+        (f"taint node n1 {ANOTHERS['key']}-", "only its own taints"),
+        (f"taint node n1 {OURS}:NoExecute", "may not evict"),
+        ("cordon n1", "may not label, annotate or cordon"),
+    ],
+)
+def test_the_service_account_can_do_nothing_else(cluster, command, refusal):
+    def refused():
+        done = cluster.api.try_kubectl(*command.split(), "--dry-run=server", token=cluster.tokens["n1"])
+        return refusal in done.stderr + done.stdout
+
+    cluster.lab.wait_until(refused, seconds=20)  # a new policy takes a moment to apply
+
+
+def test_an_api_server_that_is_away_or_refuses_is_said_and_is_no_pass(cluster):
+    code, said = cluster.gate(env={"KUBERNETES_SERVICE_PORT": 1})
+    assert code == 3 and "cannot reach the Kubernetes API server" in said and "\n" not in said
+    code, said = cluster.gate("--node", "n9")
+    assert code == 3 and 'refused: nodes "n9" not found' in said
