@@ -1,0 +1,137 @@
+import pytest
+
+from preflight.agent.probes import kernel_log
+from preflight.agent.records.gpu import GpuProcess, KernelLog, NvmlError, Xid
+from preflight.agent.records.ranks import Rank, Torch
+from preflight.facts import Round
+from tests.facts import Scene
+from tests.lab.hardware import bus_id
+
+
+def with_gpu(scene=None, **readings):
+    scene = scene or Scene()
+    vars(scene.last.nvml.gpus[3]).update(readings)
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("readings", "problem", "repair"),
+    [
+        ({"processes": [GpuProcess(7, 1, "python", "ada")]}, "gpu.busy warn job", "wait"),
+        ({"processes": [GpuProcess(7)], "compute_mode": 3}, "gpu.busy fail job", "wait"),
+        ({"memory_used_bytes": 80 << 30}, "gpu.busy fail job", "wait"),
+        ({"compute_mode": 2}, "gpu.mode fail job", "-c DEFAULT"),
+        ({"mig_enabled": True}, "gpu.mode fail job", "-mig 0"),
+        ({"ecc_uncorrected": 1}, "gpu.ecc fail node", "--gpu-reset -i 3"),
+        ({"ecc_corrected": 10**8}, "gpu.ecc warn node", "replace"),
+        ({"remap_pending": True, "ecc_uncorrected": 1, "recovery_action": 1}, "gpu.remap fail node", "--gpu-reset"),
+        ({"remap_failed": True}, "gpu.remap fail node", "replace"),
+        ({"remap_pending": None, "retirement_pending": False, "retired_pages": 63}, "gpu.remap fail node", "replace"),
+        ({"recovery_action": 2}, "gpu.recovery fail node", "reboot"),
+        ({"clock_reasons": 0x48}, "gpu.throttle warn node", "fans"),
+        ({"clock_reasons": 0x88}, "gpu.throttle warn node", "power supplies"),
+        ({"pcie_width": 8}, "gpu.pcie warn node", "reseat"),
+        ({"nvlinks": [True] * 17 + [False]}, "gpu.nvlink warn node", "reseat"),
+        ({"fabric_state": 2}, "gpu.fabric fail node", "fabricmanager"),
+        ({"fabric_status": 999}, "gpu.fabric fail node", "fabricmanager"),
+    ],
+)
+def test_each_fault_names_its_gpu_and_the_repair(readings, problem, repair):
+    scene = with_gpu(**readings)
+    assert scene.problems() == [f"{problem} n1"]
+    finding = scene.said(problem.split()[0])
+    assert finding.summary.startswith("GPU 3 (0000:4B:00.0) ")
+    assert repair in finding.fix
+
+
+def test_healthy_gpus_pass_every_check():
+    said = {each.check: each.status for each in Scene().report().findings if each.check.startswith("gpu.")}
+    assert {check for check, status in said.items() if status != "pass"} == {"gpu.cuda", "gpu.compute"}
+
+
+def test_a_gpu_that_the_job_does_not_use_may_be_busy_and_so_may_all_when_passive():
+    busy = {"processes": [GpuProcess(7)], "memory_used_bytes": 80 << 30}
+    assert with_gpu(Scene(nproc_per_node=3), **busy).problems() == []
+    assert with_gpu(Scene(passive=True), **busy).problems() == []
+
+
+def test_an_unsupported_call_is_a_skip_and_any_other_error_unknown():
+    for code, status in ((3, "skip"), (13, "skip"), (999, "unknown")):
+        scene = Scene()
+        for gpu in scene.last.nvml.gpus:
+            gpu.remap_pending, gpu.errors = None, {"nvmlDeviceGetRemappedRows": NvmlError(code, "text")}
+        assert (scene.said("gpu.remap").status, scene.said("gpu.ecc").status) == (status, "pass")
+
+
+def test_a_fabric_manager_that_is_down_is_one_failure():
+    scene = Scene()
+    for gpu in scene.last.nvml.gpus:
+        gpu.fabric_state = 2
+    assert scene.problems() == ["gpu.fabric fail node n1"]
+
+
+def with_xid(code, age=60, text=""):
+    scene = Scene()
+    scene.last.kernel_log = KernelLog(True, [Xid(code, bus_id(3), age, text)])
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("code", "text", "status"),
+    [
+        (79, "", "fail"),
+        (119, "", "fail"),
+        (48, "", "fail"),
+        (149, "NETIR Fatal", "fail"),
+        (145, "RLW Nonfatal", "warn"),
+        (999, "", "warn"),
+        (63, "", "pass"),
+        (94, "", "pass"),
+    ],
+)
+def test_xid_classes(code, text, status):
+    assert with_xid(code, text=text).said("gpu.xid").status == status
+
+
+def test_a_site_changes_the_classes_and_the_window():
+    assert with_xid(119).profile(xid={"119": "ignore"}).problems() == []
+    assert with_xid(63).profile(xid={"63": "reset"}).problems() == ["gpu.xid fail node n1"]
+    assert with_xid(119, age=3 * 86400).profile(thresholds={"xid_hours": 96}).problems() == ["gpu.xid fail node n1"]
+
+
+def test_an_xid_does_not_repeat_its_gpus_failure_and_a_closed_log_is_no_pass():
+    assert with_gpu(with_xid(48), ecc_uncorrected=2).problems() == ["gpu.ecc fail node n1"]
+    scene = Scene()
+    scene.last.kernel_log = KernelLog(False)
+    assert scene.said("gpu.xid").status == "skip"
+
+
+def test_the_kernel_log_is_read_as_the_driver_writes_it():
+    lines = [
+        "4,901,100000000,-;NVRM: Xid (PCI:0000:4b:00): 119, pid=1, name=python, Timeout waiting for RPC",
+        " SUBSYSTEM=pci",
+        "4,902,400000000,-,caller=T1;NVRM: Xid (PCI:0000:4b:00): 119, pid=2, name=python, Timeout waiting for RPC",
+        "3,903,500000000,-;NVRM: GPU 0000:1b:00.0: GPU has fallen off the bus.",
+        "6,904,600000000,-;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal",
+    ]
+    found = [(each.code, each.bus_id, each.age_seconds) for each in kernel_log.xids(lines, seconds_since_boot=1000)]
+    assert found == [(119, "0000:4B:00.0", 600), (79, "0000:1B:00.0", 500)]
+
+
+@pytest.mark.parametrize(
+    ("times", "correct", "problems"),
+    [
+        ([1, 1, 1], True, []),
+        ([1], False, ["gpu.compute fail node n1"]),
+        ([2, 2, 2], True, ["gpu.compute warn node n1"]),
+        ([2, 1, 2], True, []),
+    ],
+)
+def test_the_matrix_product(times, correct, problems):
+    scene = Scene(smoke="nccl")
+    scene.last.torch = Torch(None, "2.9.0", "12.4", ["nccl"])
+    for seconds in times:
+        ranks = [Rank(index, index, "done", work_seconds=1, work_correct=True) for index in range(4)]
+        ranks[3].work_seconds, ranks[3].work_correct = seconds, correct
+        scene.measurements.rounds.append(Round("whole", "nccl", {"n1": ranks}))
+    assert scene.problems() == problems
