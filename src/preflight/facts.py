@@ -11,7 +11,9 @@ from preflight.agent.records.ranks import Rank, Torch
 from preflight.agent.records.rdma import Registration
 from preflight.job.spec import Backend
 
-LoginFault = Literal["name", "refused", "timeout", "key", "host-key-unknown", "host-key-changed", "jump", "login"]
+LoginFault = Literal[
+    "name", "refused", "timeout", "key", "host-key-unknown", "host-key-changed", "jump", "login", "absent"
+]
 AgentFault = Literal["setup", "no-python", "old-python", "start", "garbage", "died", "frozen"]
 
 

@@ -10,6 +10,7 @@ fi
 
 packages=(
     clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh
+    openmpi-bin
     busybox-static cpio ibverbs-providers kmod libibverbs-dev qemu-system-x86
     munge slurm-client slurmctld slurmd
 )

@@ -16,6 +16,7 @@ import zlib
 MARK = "preflight-bootstrap:"
 DEADLINE_SECONDS = 120
 SEAL = "seal"
+DIAL_VARIABLE = "PREFLIGHT_DIAL"
 
 
 def say(word: str) -> None:
@@ -95,10 +96,13 @@ def main() -> None:
     if not os.path.isabs(cache):
         cache = os.devnull  # no home
     folder = cached = os.path.join(cache, "preflight", order["digest"] + "-" + str(sys.implementation.cache_tag))
-    if not is_whole(cached):
+    whole = is_whole(cached)
+    if "dial" in order or not whole:  # srun sends every node the same, needed or not
         say("send")
-        size = int(sys.stdin.buffer.readline())
-        folder = install(sys.stdin.buffer.read(size), cached)
+        archive = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+        folder = cached if whole else install(archive, cached)
+    if "dial" in order:
+        order["env"][DIAL_VARIABLE] = json.dumps(order["dial"])
     # A new process, because the loader reads LD_LIBRARY_PATH only once. -S keeps the job's packages out of it.
     command = [sys.executable, "-S", "-B", folder, "cached" if folder == cached else "temporary"]
     os.execve(sys.executable, command, dict(os.environ, **order["env"]))

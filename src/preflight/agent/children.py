@@ -40,6 +40,10 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def die_with_parent(by: int = signal.SIGTERM) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by)
+
+
 def _kill(pid: int) -> None:
     for send in (os.killpg, os.kill):  # a very young child has no group yet
         with contextlib.suppress(OSError):
@@ -181,7 +185,7 @@ def _live_and_exit(
         for number in FATAL_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent(signal.SIGKILL)
         if os.getppid() == parent:
             _keep_only(os.open(os.devnull, os.O_RDONLY) if stdin is None else stdin, output, output, records)
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import os
 import shutil
 import signal
@@ -11,8 +12,8 @@ import sys
 import traceback
 from typing import Any, Awaitable, Callable, NoReturn
 
-from . import children, survey, tcp
-from .bootstrap import say
+from . import children, dial_back, survey, tcp
+from .bootstrap import DIAL_VARIABLE, say
 from .queues import QueueWorker
 from .ranks.relay import Relay
 from .records import network, node, ranks, rdma
@@ -34,9 +35,11 @@ def main(folder: str) -> NoReturn:
         signal.signal(number, lambda received, _: leave(128 + received))
     children.adopt_orphans()
     say("ready")
-    replies_fd = os.dup(1)
-    os.dup2(2, 1)  # whatever prints must not land among the replies
     try:
+        if DIAL_VARIABLE in os.environ:
+            dial_back.connect(**json.loads(os.environ.pop(DIAL_VARIABLE)))
+        replies_fd = os.dup(1)
+        os.dup2(2, 1)  # whatever prints must not land among the replies
         asyncio.new_event_loop().run_until_complete(_answer(folder, replies_fd))
     except Exception:
         traceback.print_exc()

@@ -38,7 +38,7 @@ class Listeners:
 
     async def open(self, request: Listen) -> Listening:
         try:
-            listener = _bind(request.port)
+            listener = bind(request.port, shared=request.port != 0)  # two checks at once may both try the master's
         except OSError as error:
             holder = await observe(lambda: port_holder(request.port), seconds=5)
             return Listening(request.port, os.strerror(error.errno or 0), holder.latest)
@@ -63,11 +63,18 @@ class Listeners:
         writer.close()
 
 
-def _bind(port: int) -> socket.socket:
-    """On the wildcard address, as torch's store does. Two checks at once may share the master's port."""
+def bind(port: int, shared: bool = False) -> socket.socket:
+    """On the wildcard address, as torch's store does."""
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, dualstack_ipv6=both, reuse_port=port != 0)
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, reuse_port=shared)
+
+
+def proof(token: str, statement: str) -> bytes:
+    """Shows that we have the token, without giving it away."""
+    import hmac
+
+    return hmac.new(token.encode(errors="replace"), statement.encode(errors="replace"), "sha256").hexdigest().encode()
 
 
 class _DialError(Exception):

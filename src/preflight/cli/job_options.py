@@ -4,7 +4,6 @@ import math
 import os
 import shlex
 import shutil
-import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,22 +11,24 @@ from typing import Annotated, Any
 import typer
 
 from preflight.agent.records.node import is_recorded
+from preflight.job import route
 from preflight.job.environment import Variable, job_environment
 from preflight.job.hosts import Host, parse_hosts, read_host_file, unique
 from preflight.job.inputs import UsageError, quoted
+from preflight.job.launchers.model import Launch
 from preflight.job.profile import Profile, load_profile, shipped_profiles, site_executables
 from preflight.job.spec import (
     DEFAULT_MASTER_PORT,
+    MAX_RANKS_PER_NODE,
     Access,
     BackendChoice,
     HostKeyPolicy,
     Job,
     SmokeChoice,
     TransportChoice,
+    TransportName,
 )
 from preflight.rules.catalogue import refuse_unknown_severities, selectors
-
-_MAX_RANKS_PER_NODE = 256
 
 
 def _option(metavar: str | None, help_text: str, *names: str, **more: Any) -> Any:
@@ -49,7 +50,11 @@ def checked_profile(name: str | None) -> Profile:
 @dataclass
 class JobOptions:
     hostfile: Annotated[Path | None, _option("FILE", "Hosts, as mpirun, DeepSpeed and pdsh take them.")] = None
-    transport: Annotated[TransportChoice, _option(None, "auto: ssh with hosts, else local.")] = "auto"
+    transport: Annotated[TransportChoice, _option(None, "auto: the first that fits of peer, slurm, ssh and local.")] = (
+        "auto"
+    )
+    srun_args: Annotated[str, _option("OPTIONS", "More for the slurm transport, such as a container image.")] = ""
+    peer_timeout: Annotated[float, _option("SECONDS", "How long peers wait for each other. Default: 900.", min=1)] = 900
     via: Annotated[str | None, _option("COMMAND", "Reach nodes through this, as in 'kubectl exec -i {host} --'.")] = (
         None
     )
@@ -63,7 +68,7 @@ class JobOptions:
     env_file: Annotated[list[Path], _option("FILE", "The job's variables, one a line.")] = field(default_factory=list)
     nproc_per_node: Annotated[
         int | None,
-        _option("N", "Default: one per GPU.", "--nproc-per-node", "--nproc_per_node", min=1, max=_MAX_RANKS_PER_NODE),
+        _option("N", "Default: one per GPU.", "--nproc-per-node", "--nproc_per_node", min=1, max=MAX_RANKS_PER_NODE),
     ] = None
     master_addr: Annotated[
         str | None, _option("HOST", "Default: the first good host.", "--master-addr", "--master_addr")
@@ -91,15 +96,20 @@ class JobOptions:
     strict: Annotated[bool, _option(None, "Warnings fail.", "--strict")] = False
     timeout: Annotated[float | None, _option("SECONDS", "A deadline for the whole run.")] = None
 
-    def describe(self, host_arguments: list[str]) -> tuple[Job, Access]:
+    def describe(self, host_arguments: list[str], launch: Launch | None = None) -> tuple[Job, Access]:
+        """Our own flags win over what the launch command says."""
+        launch = launch or Launch()
         named = unique([*parse_hosts(host_arguments), *(read_host_file(self.hostfile) if self.hostfile else [])])
         if host_arguments and not named:
             raise UsageError("the list of hosts is empty")
-        env = job_environment(self.env, self.env_file, os.environ)
+        transport, hosts = self._route(named, launch)
+        env = job_environment(self.env, self.env_file, _sent_along(transport, launch), launch.env)
         profile = checked_profile(self.profile)
-        access = self._access(named, env, profile)
-        if self.need and self.need > len(access.hosts):
-            raise UsageError(f"--need {self.need} is more than the {len(access.hosts)} hosts given")
+        access = self._access(transport, hosts, env, profile, launch)
+        available = launch.peers.most if transport == "peer" and launch.peers else len(hosts)
+        if self.need and self.need > available:
+            raise UsageError(f"--need {self.need} is more than the {available} hosts given")
+        master_addr, master_port = self._master(launch, env)
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError("--timeout takes a number of seconds above 0")
         if self.backend == "gloo" and self.smoke == "nccl":
@@ -109,9 +119,12 @@ class JobOptions:
         job = Job(
             hosts=[host.label for host in access.hosts],
             env={name: variable for name, variable in env.items() if is_recorded(name)},
-            nproc_per_node=self.nproc_per_node,
-            master_addr=self.master_addr or (env["MASTER_ADDR"].value or None if "MASTER_ADDR" in env else None),
-            master_port=self.master_port or _master_port(env.get("MASTER_PORT")),
+            nproc_per_node=self.nproc_per_node or (None if launch.ranks_by_host else launch.ranks),
+            ranks_by_host=launch.ranks_by_host,
+            tasks=launch.tasks,
+            mpi_version=launch.mpi_version,
+            master_addr=master_addr,
+            master_port=master_port,
             backend=self.backend,
             smoke=self.smoke,
             sweep=self.sweep,
@@ -128,36 +141,69 @@ class JobOptions:
         )
         return job, access
 
-    def _access(self, hosts: list[Host], env: dict[str, Variable], profile: Profile) -> Access:
-        via = _via_words(self.via, len(hosts)) if self.via is not None else []
-        if via and self.transport != "auto":
+    def _route(self, named: list[Host], launch: Launch) -> tuple[TransportName, list[Host]]:
+        if self.via is None:
+            return route.choose(self.transport, named, launch, os.environ)
+        if self.transport != "auto":
             raise UsageError("--via is a transport of its own; drop --transport")
-        if (self.transport == "ssh" or "{host}" in (self.via or "")) and not hosts:
+        if "{host}" in self.via and not (named or launch.hosts):
             raise UsageError("name the hosts to check")
-        if self.transport == "local" and len(hosts) > 1:
-            raise UsageError("--transport local checks only this machine")
+        return "via", named or launch.hosts or [route.this_machine()]
+
+    def _master(self, launch: Launch, env: dict[str, Variable]) -> tuple[str | None, int]:
+        """torchrun and deepspeed pay no heed to MASTER_ADDR and MASTER_PORT."""
+        if launch.peers and launch.master_port is None:
+            return self.master_addr or launch.peers.address, self.master_port or launch.peers.port
+        from_env = (
+            env["MASTER_ADDR"].value
+            if "MASTER_ADDR" in env and launch.launcher not in ("torchrun", "deepspeed")
+            else None
+        )
+        port = _master_port(env.get("MASTER_PORT")) if launch.master_port is None else launch.master_port
+        return self.master_addr or launch.master_addr or from_env or None, self.master_port or port
+
+    def _access(
+        self, transport: TransportName, hosts: list[Host], env: dict[str, Variable], profile: Profile, launch: Launch
+    ) -> Access:
         if self.jump:
             parse_hosts([self.jump])
         return Access(
-            hosts=hosts or [Host(socket.gethostname(), socket.gethostname())],
-            transport="via" if via else "ssh" if hosts and self.transport != "local" else "local",
-            via=via,
+            hosts=hosts,
+            transport=transport,
+            via=_via_words(self.via, len(hosts)) if self.via is not None else [],
+            srun_args=[*launch.srun_context, *_words("--srun-args", self.srun_args)],
+            local_hosts=frozenset(host.label for host in hosts if launch.mpi_version and route.is_this_machine(host)),
             ssh_config=self.ssh_config,
             identity=self.identity,
             jump=self.jump,
             host_keys=self.host_keys,
-            python=self.python or None,
+            python=self.python or (None if self.setup else launch.python),
             setup=self.setup or None,
             env={name: variable.value for name, variable in env.items()},
             site_executables=site_executables(profile),
         )
 
 
-def _via_words(command: str, hosts: int) -> list[str]:
+def _sent_along(transport: TransportName, launch: Launch) -> dict[str, str]:
+    """The caller's variables, less those that the launcher wouldn't send, or sets itself."""
+    own = ("CUDA_VISIBLE_DEVICES",) if transport == "slurm" else ()
+    sends = launch.sends if transport != "local" else None
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in own and (sends is None or name.startswith(sends))
+    }
+
+
+def _words(flag: str, text: str) -> list[str]:
     try:
-        words = shlex.split(command)
+        return shlex.split(text)
     except ValueError as error:
-        raise UsageError(f"--via {quoted(command)}: {error}") from None
+        raise UsageError(f"{flag} {quoted(text)}: {error}") from None
+
+
+def _via_words(command: str, hosts: int) -> list[str]:
+    words = _words("--via", command)
     if not words or ("{host}" not in words[0] and not shutil.which(words[0])):
         raise UsageError(f"--via {quoted(command)}: no such command")
     if hosts > 1 and "{host}" not in command:

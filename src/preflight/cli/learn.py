@@ -1,10 +1,10 @@
 import typer
 
 from preflight.cli.check import Hosts
+from preflight.cli.checking import checked
 from preflight.cli.groups import with_option_groups
 from preflight.cli.job_options import JobOptions
-from preflight.cli.output import complain, live_progress, print_text
-from preflight.coordinator.run import run_check
+from preflight.cli.output import complain, print_text
 from preflight.report import text
 from preflight.report.learn import learnt_profile
 from preflight.report.model import ExitCode
@@ -15,9 +15,7 @@ def learn(job_options: JobOptions, hosts: Hosts = None) -> None:
     """Print a profile of these known-good nodes. With --smoke nccl it gets a bandwidth floor too."""
     if job_options.smoke == "auto":
         job_options.smoke = "off"
-    job, access = job_options.describe(hosts or [])
-    with live_progress() as progress:
-        report = run_check(job, access, progress)
+    report = checked(job_options, hosts or [])
     if report.exit_code is not ExitCode.OK:
         print_text(text.render(report), stderr=True)
         complain("these nodes don't pass, so nothing was learnt from them; leave out the hosts or checks that fail")

@@ -33,7 +33,7 @@ class Connector:
     async def connect(self) -> None:
         fleet = self._fleet
         routes = self._routes()
-        checks = ("net.hostname", "net.ifname", "net.gloo", "net.route", "net.mtu", "net.bandwidth")
+        checks = ("net.hostname", "net.ifname", "net.gloo", "net.mpi", "net.route", "net.mtu", "net.bandwidth")
         if len(routes.choices) < 2 or not fleet.wants(*checks):
             return
         fleet.progress(f"connecting {len(routes.choices)} nodes")
@@ -41,6 +41,12 @@ class Connector:
         chosen = routes.addresses
         extras = [
             (peer, host, each) for host in chosen for each in routes.extras(host) for peer in routes.neighbours[host]
+        ]
+        extras += [
+            (peer, host, each)
+            for host in routes.choices
+            for each in routes.mpi_addresses(host)
+            for peer in routes.neighbours[host]
         ]
         await self._dial([*_both_ways(attribution.first_pairs(list(chosen)), chosen), *extras])
         for _ in range(_FOLLOW_UPS):

@@ -6,43 +6,32 @@ from collections.abc import Callable
 from preflight.coordinator.session import Session
 from preflight.facts import Facts, Measurements, NodeFacts
 from preflight.job.hosts import Host
-from preflight.job.spec import Access, Job
+from preflight.job.spec import Job, TransportName
 from preflight.rules.findings import Finding
 from preflight.rules.judge import judge
 from preflight.rules.view import Cluster
-from preflight.transport.channel import Channel, NodeError, Transport
-from preflight.transport.command import CommandTransport
-from preflight.transport.launch import Launcher
+from preflight.transport.channel import NodeError, Transport
 
 Progress = Callable[[str], None]
 
-_STARTS_AT_ONCE = 64
-
 
 class Fleet:
-    def __init__(self, job: Job, access: Access, progress: Progress) -> None:
-        self.job, self.progress, self.hosts = job, progress, access.hosts
-        self.facts = Facts({host: NodeFacts(transport=access.transport) for host in job.hosts}, Measurements())
+    def __init__(
+        self, job: Job, hosts: list[Host], transport: Transport, name: TransportName, progress: Progress
+    ) -> None:
+        self.job, self.progress, self.hosts = job, progress, hosts
+        self.facts = Facts({host: NodeFacts(transport=name) for host in job.hosts}, Measurements())
         self.measurements = self.facts.measurements
         self.sessions: dict[str, Session] = {}
-        self._transport = _transport(access)
-        self._launcher = Launcher(access)
-        self._channels: list[Channel] = []
-        self._starts = asyncio.Semaphore(_STARTS_AT_ONCE)
+        self._transport = transport
 
     async def start(self, host: Host) -> Session | None:
         facts = self.facts.nodes[host.label]
-        async with self._starts:
-            channel = None
-            try:
-                channel = await self._transport.open(host)
-                self._channels.append(channel)
-                await self._launcher.start(channel, facts)
-            except NodeError as error:
-                facts.failure = error.failure
-                if channel:
-                    channel.abort()
-                return None
+        try:
+            channel = await self._transport.start(host, facts)
+        except NodeError as error:
+            facts.failure = error.failure
+            return None
         self.sessions[host.label] = Session(host.label, channel, facts)
         return self.sessions[host.label]
 
@@ -61,17 +50,4 @@ class Fleet:
 
     async def close(self) -> None:
         await asyncio.gather(*(session.close() for session in self.sessions.values()))
-        for channel in self._channels:
-            channel.end_input()
-            channel.abort()
-        await asyncio.gather(*(channel.wait(seconds=1) for channel in self._channels))
-        self._transport.close()
-
-
-def _transport(access: Access) -> Transport:
-    if access.transport != "ssh":
-        return CommandTransport(access.via)
-    # paramiko takes a fifth of a second to import, which a local check need not pay.
-    from preflight.transport.ssh.transport import SshTransport
-
-    return SshTransport(access)
+        await self._transport.close()

@@ -67,8 +67,9 @@ async def _attempt(fleet: Fleet, attempt: Rendezvous, peers: list[str], routes: 
     context = fleet.facts.nodes[attempt.master].context
     if context is None or not fleet.alive(attempt.master):
         return
-    master, port = fleet.sessions[attempt.master], attempt.listening.port
-    attempt.listening = await master.ask(Listen(port), Listening)
+    master = fleet.sessions[attempt.master]
+    attempt.listening = await master.ask(Listen(attempt.listening.port), Listening)
+    port = attempt.listening.port
     if attempt.listening.error:
         return
     scope = routes.addresses[attempt.master].scope if attempt.master in routes.addresses else 0

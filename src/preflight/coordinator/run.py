@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import time
+from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from preflight.coordinator.connect import Connector
@@ -12,35 +13,62 @@ from preflight.coordinator.gather import Gatherer
 from preflight.coordinator.rdma import try_rdma
 from preflight.coordinator.rendezvous import try_rendezvous
 from preflight.coordinator.smoke import Smoke
-from preflight.job.spec import Access, Job
+from preflight.facts import Facts
+from preflight.job.hosts import Host
+from preflight.job.spec import Access, Job, TransportName
 from preflight.report.build import build_report
 from preflight.report.model import Report
+from preflight.transport.channel import Transport
+from preflight.transport.command import CommandTransport
 
 
 def run_check(job: Job, access: Access, progress: Progress = lambda _: None) -> Report:
     started, clock = datetime.now(timezone.utc), time.monotonic()
 
-    async def measure() -> Fleet:
-        fleet = Fleet(job, access, progress)
-        gatherer = Gatherer(fleet)
-        try:
-            await asyncio.wait_for(_steps(fleet, gatherer), job.timeout)
-        except asyncio.TimeoutError:
-            fleet.measurements.timed_out = True
-        finally:
-            gatherer.stop()
-            await fleet.close()
-        return fleet
+    async def measured() -> Facts:
+        return await measure(job, access.hosts, _transport(access), access.transport, progress)
 
-    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # a few descriptors per node
-        wanted = max(open_files[0], 256 + 4 * len(job.hosts))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, open_files[1]), open_files[1]))
+    with with_descriptors_for(len(job.hosts)):
+        facts = asyncio.run(measured())
+    return build_report(job, facts, started, time.monotonic() - clock)
+
+
+async def measure(job: Job, hosts: list[Host], transport: Transport, name: TransportName, progress: Progress) -> Facts:
+    fleet = Fleet(job, hosts, transport, name, progress)
+    gatherer = Gatherer(fleet)
     try:
-        fleet = asyncio.run(measure())
+        await asyncio.wait_for(_steps(fleet, gatherer), job.timeout)
+    except asyncio.TimeoutError:
+        fleet.measurements.timed_out = True
     finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
-    return build_report(job, fleet.facts, started, time.monotonic() - clock)
+        gatherer.stop()
+        await fleet.close()
+    return fleet.facts
+
+
+@contextlib.contextmanager
+def with_descriptors_for(nodes: int) -> Iterator[None]:
+    """Raise the soft limit on open files, and put it back: a job that we become must have its own."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 256 + 4 * nodes), hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def _transport(access: Access) -> Transport:
+    # paramiko takes a fifth of a second to import, which a local check need not pay.
+    if access.transport == "ssh":
+        from preflight.transport.ssh.transport import SshTransport
+
+        return SshTransport(access)
+    if access.transport == "slurm":
+        from preflight.transport.slurm.transport import SlurmTransport
+
+        return SlurmTransport(access)
+    return CommandTransport(access)
 
 
 async def _steps(fleet: Fleet, gatherer: Gatherer) -> None:

@@ -21,10 +21,14 @@ class Variable(Struct, frozen=True):
 
 
 def job_environment(
-    assignments: Iterable[str], files: Iterable[Path], caller: Mapping[str, str]
+    assignments: Iterable[str],
+    files: Iterable[Path],
+    caller: Mapping[str, str],
+    launch: Mapping[str, str] | None = None,
 ) -> dict[str, Variable]:
-    """--env wins over --env-file, which wins over the caller's own NCCL_* and the like."""
+    """--env wins over --env-file, then come the launch command, and the caller's own NCCL_* and the like."""
     env = {name: Variable(value, "your environment") for name, value in caller.items() if is_recorded(name)}
+    env |= {name: Variable(value, "the launch command") for name, value in (launch or {}).items()}
     for path in files:
         env.update(read_env_file(path))
     for assignment in assignments:

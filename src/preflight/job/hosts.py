@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,17 +37,28 @@ def parse_hosts(arguments: Iterable[str]) -> list[Host]:
 
 
 def read_host_file(path: Path) -> list[Host]:
+    return list(read_slots(path))
+
+
+def read_slots(path: Path) -> dict[Host, int | None]:
+    """With `slots=`, or with how often a host is repeated, as mpirun counts."""
+    slots: dict[str, list[int | None]] = defaultdict(list)
+
     def hosts() -> Iterator[Host]:
         for number, line in enumerate(read_text(path).split("\n"), start=1):
             try:
-                yield from _host_file_line(line.partition("#")[0])
+                for host, count in _host_file_line(line.partition("#")[0]):
+                    slots[host.label].append(count)
+                    yield host
             except UsageError as error:
                 raise UsageError(f"{path}, line {number}: {error}") from None
 
     found = unique(hosts())
     if not found:
         raise UsageError(f"{path} names no host")
-    return found
+    return {
+        host: None if slots[host.label] == [None] else sum(each or 1 for each in slots[host.label]) for host in found
+    }
 
 
 def unique(hosts: Iterable[Host]) -> list[Host]:
@@ -66,7 +78,7 @@ def fold(labels: Iterable[str]) -> str:
     return ",".join(filter(None, [folded, *sorted(set(labels) - set(plain))]))
 
 
-def _host_file_line(line: str) -> Iterator[Host]:
+def _host_file_line(line: str) -> Iterator[tuple[Host, int | None]]:
     options = {name.lower(): value for name, value in _HOST_FILE_OPTION.findall(line)}
     for host in parse_hosts([_HOST_FILE_OPTION.sub("", line)]):
         if host.name.isdigit():
@@ -77,7 +89,9 @@ def _host_file_line(line: str) -> Iterator[Host]:
                 f"write '{host.name} port={host.port}' or '{host.name} slots={host.port}'"
             )
         user = _user(options["username"]) if "username" in options else host.user
-        yield Host(host.label, host.name, user, _port(options["port"]) if "port" in options else host.port)
+        port = _port(options["port"]) if "port" in options else host.port
+        slots = options.get("slots", "")
+        yield Host(host.label, host.name, user, port), int(slots) if re.fullmatch("[0-9]{1,6}", slots) else None
 
 
 def _expand(item: str) -> Iterator[Host]:

@@ -14,13 +14,22 @@ from preflight.job.profile import Profile
 Backend = Literal["nccl", "gloo"]
 BackendChoice = Literal["auto", "nccl", "gloo"]
 SmokeChoice = Literal["auto", "nccl", "gloo", "off"]
-TransportChoice = Literal["auto", "local", "ssh"]
+TransportChoice = Literal["auto", "local", "ssh", "slurm", "peer"]
+TransportName = Literal["local", "ssh", "slurm", "peer", "via"]
 HostKeyPolicy = Literal["strict", "accept-new", "off"]
 
 DEFAULT_MASTER_PORT = 29500
+MAX_RANKS_PER_NODE = 256
 
 # These load a node or its network, or would take the job that runs there for a problem.
 _DISTURBING = ("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous", "smoke.")
+
+
+class Task(Struct):
+    """One of srun's, with the GPUs that it would get. None means that Slurm doesn't choose them."""
+
+    local_id: int
+    gpus: list[str] | None
 
 
 class Job(Struct, kw_only=True):
@@ -29,8 +38,11 @@ class Job(Struct, kw_only=True):
     hosts: list[str]
     env: dict[str, Variable] = {}
     nproc_per_node: int | None = None
+    ranks_by_host: dict[str, int] = {}
+    tasks: dict[str, list[Task]] = {}  # by host, under srun
+    mpi_version: str | None = None  # of the mpirun that launches it
     master_addr: str | None = None
-    master_port: int = DEFAULT_MASTER_PORT
+    master_port: int = DEFAULT_MASTER_PORT  # 0 is any that is free
     backend: BackendChoice = "auto"
     smoke: SmokeChoice = "auto"
     sweep: bool = False
@@ -57,8 +69,10 @@ class Access:
     """How the agent gets onto the nodes. Never saved: commands and variables may hold secrets."""
 
     hosts: list[Host]
-    transport: Literal["local", "ssh", "via"]
+    transport: TransportName
     via: list[str] = field(default_factory=list)
+    srun_args: list[str] = field(default_factory=list)
+    local_hosts: frozenset[str] = frozenset()  # mpirun starts its ranks on this machine without logging in
     ssh_config: Path | None = None
     identity: Path | None = None
     jump: str | None = None

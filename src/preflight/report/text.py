@@ -115,9 +115,9 @@ def _families(report: Report) -> Iterator[Text]:
             if family == "smoke" and report.smoke and report.smoke.busbw:
                 said.append(f"busbw {report.smoke.busbw:.3g} GB/s")
             where = f"{fold(clean)}: " if len(clean) < len(report.nodes) else ""
-            yield _line(Status.PASS, f"{family:<5}", where + ", ".join(said))
+            yield _line(Status.PASS, f"{family:<7}", where + ", ".join(said))
         elif not troubled:
-            yield _line(Status.SKIP, f"{family:<5}", f"not checked: {findings[0].summary}")
+            yield _line(Status.SKIP, f"{family:<7}", f"not checked: {findings[0].summary}")
 
 
 def _every_check(report: Report) -> Iterator[Text]:

@@ -17,6 +17,7 @@ from preflight.rules import (
     gpu_xid,
     host,
     net_choice,
+    net_mpi,
     net_paths,
     node,
     rdma,
@@ -31,7 +32,7 @@ from preflight.rules.check import Check
 
 _MODULES = (
     *(node, gpu, gpu_mapping, gpu_use, gpu_health, gpu_xid, gpu_links, gpu_compute),
-    *(net_choice, net_paths, rdma, rdma_memory, rdma_path, rdma_link),
+    *(net_choice, net_mpi, net_paths, rdma, rdma_memory, rdma_path, rdma_link),
     *(env, host, consistency, smoke, smoke_speed),
 )
 

@@ -1,6 +1,7 @@
 """Does each rank get a GPU of its own, and can the job's torch use it?"""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from preflight.agent.records.ranks import Rank, Torch
@@ -48,6 +49,9 @@ def ranks(node: Node) -> Iterator[Finding]:
     _gpus_for_nccl(node)
     node.moot_after("gpu.visible")
     devices = node.visibility.devices
+    if clash := _tasks_clash(node):
+        yield clash
+        return
     if not devices:
         yield fail(JOB, f"{count(node.ranks, 'rank')}, 0 GPUs", f"unset {_VARIABLE}")
         return
@@ -68,6 +72,23 @@ def ranks(node: Node) -> Iterator[Finding]:
         summary = "ranks on MIG instances of one GPU share its bus id, which NCCL takes for a duplicate"
         yield fail(JOB, summary, "give each rank a whole GPU", evidence={"ranks": table})
     yield passed(f"{count(node.ranks, 'rank')} per node", evidence={"ranks": table})
+
+
+def _tasks_clash(node: Node) -> Finding | None:
+    """Under srun each task has GPUs of its own, or all share the step's and pick by their local rank."""
+    tasks = node.job.tasks.get(node.name, [])
+    if not tasks or any(task.gpus is None for task in tasks):
+        return None
+    each = max(1, node.ranks // len(tasks))
+    table = [{"task": task.local_id, "GPUs": ",".join(task.gpus or []) or "none"} for task in tasks[:_TABLE_ROWS]]
+    sharing = Counter(tuple(task.gpus or []) for task in tasks)
+    for gpus, sharers in sharing.items():
+        if sharers * each > len(gpus):
+            summary = f"srun gives {count(sharers * each, 'rank')} {count(len(gpus), 'GPU')}: NCCL needs a GPU for each"
+            return fail(
+                JOB, summary, "ask srun for as many GPUs as ranks, with --gpus-per-node", evidence={"tasks": table}
+            )
+    return None
 
 
 def _gpus_for_nccl(node: Node) -> int:

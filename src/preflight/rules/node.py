@@ -16,6 +16,7 @@ _LOGIN_FAULTS = {
     "host-key-unknown": (JOB, "unknown host key", "log in once with ssh, or add --host-keys accept-new"),
     "host-key-changed": (JOB, "changed host key", "if the node was reinstalled, forget its key with ssh-keygen -R"),
     "jump": (JOB, "no way through the jump host", "check that plain ssh gets through it"),
+    "absent": (JOB, "never arrived", "check that it was scheduled and runs preflight too; --peer-timeout waits longer"),
     "login": (JOB, "cannot log in", "run the same login by hand to see why"),
 }
 _NAME_A_PYTHON = "name the job's interpreter with --python, or load it with --setup"

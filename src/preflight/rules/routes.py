@@ -12,7 +12,7 @@ from functools import cached_property
 from preflight.agent.records.network import Address
 from preflight.facts import Connection
 from preflight.rules.findings import Unknown
-from preflight.rules.models import attribution, interfaces
+from preflight.rules.models import attribution, interfaces, mpi
 from preflight.rules.models.attribution import Pair
 from preflight.rules.models.interfaces import Choice
 from preflight.rules.view import Cluster, Node
@@ -71,9 +71,18 @@ class Routes:
         has_rdma = node.open_rdma_ports or any(each.driver == "efa" for each in node.facts.adapters or [])
         return () if self.nccl and has_rdma else self.choices[host].addresses[1:]
 
+    def mpi_uses_tcp(self, node: Node) -> bool:
+        return bool(node.job.mpi_version) and mpi.allows(node.env, "btl", "tcp") and mpi.allows(node.env, "pml", "ob1")
+
+    def mpi_addresses(self, host: str) -> list[Address]:
+        """All that Open MPI might take, since one that works must be found if its own choice doesn't."""
+        node = self.cluster.all_nodes[host]
+        wanted = node.job.selects("net.mpi") and self.mpi_uses_tcp(node)
+        return [each for each in node.network.addresses if wanted and each.running and ":" not in each.ip]
+
     @cached_property
     def neighbours(self) -> dict[str, set[str]]:
-        hosts = list(self.addresses)
+        hosts = list(self.choices)
         return {host: {hosts[at - 1], hosts[(at + 1) % len(hosts)]} - {host} for at, host in enumerate(hosts)}
 
     @cached_property

@@ -220,7 +220,8 @@ class Node:
 
     @property
     def ranks(self) -> int:
-        return self.job.nproc_per_node or len(self.visibility.devices) or (1 if self.cluster.multi_node else 2)
+        given = self.job.nproc_per_node or self.job.ranks_by_host.get(self.name)
+        return given or len(self.visibility.devices) or (1 if self.cluster.multi_node else 2)
 
     @property
     def adapters(self) -> list[Adapter]:

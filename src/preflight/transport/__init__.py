@@ -1,1 +1,1 @@
-"""Getting the agent onto a node. A transport starts `sh` there and hands back its input and output."""
+"""Getting the agent onto a node. A transport starts it there, and hands back its input and output."""

@@ -31,12 +31,13 @@ class Bundle:
         self.digest = digest.hexdigest()[:24]
 
     @functools.cached_property
-    def archive(self) -> bytes:
+    def with_length(self) -> bytes:
+        """The archive, after a line with its length."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in self._files.items():
                 archive.writestr(name, content)
-        return buffer.getvalue()
+        return b"%d\n" % len(buffer.getvalue()) + buffer.getvalue()
 
 
 def shipped_name(run: str) -> str:

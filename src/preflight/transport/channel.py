@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 
 from preflight.agent.records.wire import MAX_LINE_BYTES
-from preflight.facts import AgentFault, Failure, LoginFault
+from preflight.facts import AgentFault, Failure, LoginFault, NodeFacts
 from preflight.job.hosts import Host
 
 _KEPT_ERROR_BYTES = 4096
@@ -19,7 +19,7 @@ class NodeError(Exception):
 
 
 class Channel(ABC):
-    """A running `sh` on a node."""
+    """The input and output of a process on a node."""
 
     def __init__(self) -> None:
         self.output = asyncio.StreamReader(limit=MAX_LINE_BYTES)
@@ -53,8 +53,8 @@ class Channel(ABC):
 
 class Transport(ABC):
     @abstractmethod
-    async def open(self, host: Host) -> Channel:
-        """Raise NodeError if the host can't be reached."""
+    async def start(self, host: Host, facts: NodeFacts) -> Channel:
+        """A running agent, or NodeError. How far it got is noted in `facts`."""
 
-    def close(self) -> None:  # noqa: B027 - most have nothing to release
-        pass
+    @abstractmethod
+    async def close(self) -> None: ...

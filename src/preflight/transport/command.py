@@ -7,23 +7,30 @@ import signal
 from asyncio.subprocess import PIPE, Process
 
 from preflight.job.hosts import Host
-from preflight.transport.channel import Channel, NodeError, Transport
+from preflight.job.spec import Access
+from preflight.transport.channel import Channel, NodeError
+from preflight.transport.shell import ShellTransport
 
 
-class CommandTransport(Transport):
-    def __init__(self, prefix: list[str]) -> None:
-        self._prefix = prefix
+class CommandTransport(ShellTransport):
+    def __init__(self, access: Access) -> None:
+        super().__init__(access)
+        self._prefix = access.via
 
     async def open(self, host: Host) -> Channel:
-        # One bare word survives both kinds of command: ssh has a shell split it again, and kubectl exec doesn't.
-        command = [*(word.replace("{host}", host.label) for word in self._prefix), "sh"]
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
-            )
-        except OSError as error:
-            raise NodeError("login", f"cannot run {command[0]}: {error.strerror}") from None
-        return _ProcessChannel(process)
+        return await open_shell([word.replace("{host}", host.label) for word in self._prefix])
+
+
+async def open_shell(prefix: list[str]) -> Channel:
+    # One bare word survives both kinds of command: ssh has a shell split it again, and kubectl exec doesn't.
+    command = [*prefix, "sh"]
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+        )
+    except OSError as error:
+        raise NodeError("login", f"cannot run {command[0]}: {error.strerror}") from None
+    return _ProcessChannel(process)
 
 
 class _ProcessChannel(Channel):

@@ -43,24 +43,29 @@ def _say(word: str) -> str:
     return f"printf '\\n%s\\n' {bootstrap.MARK}{word}"
 
 
-def shell_script(python: str | None, setup: str | None) -> str:
+def shell_script(python: str | None, setup: str | None, under_srun: bool = False) -> str:
     if python is None:
         ours = shlex.quote(sys.executable)
         python = "python3" if setup else f'"$([ -x {ours} ] && echo {ours} || echo python3)"'
     # A file name, or a command such as `docker run -i image python`: the user's own shell text, like --setup.
     start = f"exec env {python} -c {shlex.quote(inspect.getsource(bootstrap))}"
+    arrived = _say('"node $SLURMD_NODENAME"' if under_srun else "shell")
     if setup is None:
-        return f"{_say('shell')}; {start}\n"
+        return f"{arrived}; {start}\n"
+    # Until the agent runs, only this watcher would notice that the coordinator has gone. srun sees to that itself.
+    watch = 'export PREFLIGHT_WATCHER="$( (read -r _ <&9; kill -s KILL -- -$$ $$) >/dev/null 2>&1 & echo $!)"'
+    unwatch = 'kill "$PREFLIGHT_WATCHER"; unset PREFLIGHT_WATCHER'
+    if under_srun:
+        watch = unwatch = ":"
     inner = f"""\
 {_CONDA if re.search("conda|mamba", setup) else ""}
-eval {shlex.quote(setup)} >&2 9<&- || {{ {_say("setup-failed")}; kill "$PREFLIGHT_WATCHER"; exit 1; }}
-kill "$PREFLIGHT_WATCHER"; unset PREFLIGHT_WATCHER
+eval {shlex.quote(setup)} >&2 9<&- || {{ {_say("setup-failed")}; {unwatch}; exit 1; }}
+{unwatch}
 exec <&9 9<&-
 {start}"""
-    # Until the agent runs, only this watcher would notice that the coordinator has gone.
     return f"""\
-{{ {_say("shell")}; exec 9<&0 </dev/null
-export PREFLIGHT_WATCHER="$( (read -r _ <&9; kill -s KILL -- -$$ $$) >/dev/null 2>&1 & echo $!)"
+{{ {arrived}; exec 9<&0 </dev/null
+{watch}
 command -v bash >/dev/null && shell=bash || shell=sh
 exec $shell -l -c {shlex.quote(inner)}; }}
 """
@@ -92,7 +97,7 @@ class Launcher:
         channel.send(self._order)
         word = await _next_word(channel, bootstrap.DEADLINE_SECONDS)
         if word == "send":
-            channel.send(b"%d\n" % len(self._bundle.archive) + self._bundle.archive)
+            channel.send(self._bundle.with_length)
             word = await _next_word(channel, bootstrap.DEADLINE_SECONDS)
         if word != "ready":
             raise NodeError("start", await channel.last_words() or "it stopped while reading or writing its cache")

@@ -69,10 +69,10 @@ def resolve(name: str) -> list[str]:
 
 def resolve_own_name() -> Iterator[OwnName]:
     ips = resolve(socket.gethostname())
-    yield OwnName(ips, next(filter(_can_bind, ips), None))
+    yield OwnName(ips, next(filter(can_bind, ips), None))
 
 
-def _can_bind(ip: str) -> bool:
+def can_bind(ip: str) -> bool:
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as trial:
         trial.bind((ip, 0))
         return True

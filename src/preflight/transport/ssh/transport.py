@@ -12,7 +12,9 @@ import paramiko
 
 from preflight.job.hosts import Host
 from preflight.job.spec import Access
-from preflight.transport.channel import Channel, NodeError, Transport
+from preflight.transport.channel import Channel, NodeError
+from preflight.transport.command import open_shell
+from preflight.transport.shell import ShellTransport
 from preflight.transport.ssh.login import Logins
 
 _LOGIN_SECONDS = 120  # a backstop: each part has a shorter deadline, except the system's resolver
@@ -23,11 +25,15 @@ def _in_background(work: Callable[[], object]) -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
-class SshTransport(Transport):
+class SshTransport(ShellTransport):
     def __init__(self, access: Access) -> None:
+        super().__init__(access)
         self._logins = Logins(access)
+        self._local_hosts = access.local_hosts
 
     async def open(self, host: Host) -> Channel:
+        if host.label in self._local_hosts:
+            return await open_shell([])
         opened: Future[tuple[fabric.Connection, paramiko.Channel]] = Future()
         opened.set_running_or_notify_cancel()
 
@@ -48,7 +54,8 @@ class SshTransport(Transport):
         except asyncio.TimeoutError:
             raise NodeError("timeout", f"the login did not finish in {_LOGIN_SECONDS} s") from None
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await super().close()
         self._logins.close()
 
 

@@ -1,0 +1,88 @@
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Annotated, NoReturn
+
+import typer
+
+from preflight.cli.checking import checked
+from preflight.cli.groups import with_option_groups
+from preflight.cli.job_options import JobOptions
+from preflight.cli.output import OutputOptions, complain
+from preflight.job.environment import job_environment
+from preflight.job.inputs import UsageError, quoted
+from preflight.job.launchers.command import read_launch, without_assignments
+from preflight.job.launchers.torchrun import peers_in
+from preflight.report.model import ExitCode
+
+REFUSED = 125
+_CANNOT_EXECUTE = 126
+
+
+class RunCommand(typer.core.TyperCommand):
+    """The parser drops `--`, and we need to know where it stood."""
+
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+@with_option_groups
+def run(
+    context: typer.Context,
+    job_options: JobOptions,
+    output_options: OutputOptions,
+    hosts: Annotated[
+        list[str] | None, typer.Argument(metavar="[HOSTS]... -- COMMAND", help="Default: the command's.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check.")] = False,
+) -> None:
+    """Check what a launch command is about to use, then become that command.
+
+    It reads torchrun, mpirun, srun and deepspeed. On a failure it exits 125, and the job does not start.
+    """
+    assigned, command = without_assignments(context.meta["command"])
+    if not command:
+        raise UsageError("put the launch command after --, as in: preflight run -- torchrun train.py")
+    # What was checked is what runs, so the job gets --env too.
+    flags = {name: each.value for name, each in job_environment(job_options.env, job_options.env_file, {}).items()}
+    env = os.environ | assigned | flags
+    if not shutil.which(command[0], path=env.get("PATH")):
+        raise UsageError(f"{quoted(command[0])}: command not found")
+    launch = read_launch(context.meta["command"], os.environ | flags)
+    if not launch.launcher:
+        launch.peers = None if hosts or job_options.hostfile else peers_in(env | launch.env)
+        complain(f"{quoted(command[0])} is no launcher that preflight can read, so this is the plain check")
+
+    try:
+        report = checked(job_options, hosts or [], launch)
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = output_options.deliver(report)
+    except UsageError:
+        raise
+    except Exception:  # a fault of ours must not cost anyone their job
+        traceback.print_exc()
+        outcome = ExitCode.UNKNOWN
+    if outcome is ExitCode.FAILED or (outcome is ExitCode.UNKNOWN and job_options.strict):
+        complain("the job was not started")
+        raise typer.Exit(REFUSED)
+    if outcome is ExitCode.UNKNOWN:
+        complain(f"not everything could be checked; the job {'would start' if dry_run else 'starts'} all the same")
+    if not dry_run:
+        _become(command, env)
+
+
+def _become(command: list[str], env: Mapping[str, str]) -> NoReturn:
+    sys.stderr.flush()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the job would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        complain(f"cannot run {command[0]}: {error.strerror}")
+        raise typer.Exit(_CANNOT_EXECUTE) from None

@@ -1,0 +1,1 @@
+"""Reading the job from the command that launches it."""

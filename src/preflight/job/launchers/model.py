@@ -1,0 +1,108 @@
+"""What a launch command says about its job, and how its options are told from the program's."""
+
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from preflight.job.hosts import Host
+from preflight.job.inputs import UsageError, quoted
+from preflight.job.spec import Task
+
+ANY_PORT = 0  # the job takes a free one, or we can't know which
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The same command starts on every node, and the instances meet at one address."""
+
+    least: int
+    most: int
+    address: str
+    port: int
+    rank: int | None = None
+    hosted_by_rank_0: bool = True  # else by whichever node has the address
+
+
+@dataclass
+class Launch:
+    launcher: str = ""  # empty for a command that we don't know
+    hosts: list[Host] = field(default_factory=list)
+    ranks: int | None = None  # on each node; None is one per GPU
+    ranks_by_host: dict[str, int] = field(default_factory=dict)
+    master_addr: str | None = None
+    master_port: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    python: str | None = None  # as shell text
+    peers: Peers | None = None
+    sends: tuple[str, ...] | None = None  # prefixes of the caller's variables that reach the nodes; None is all
+    srun_options: list[str] | None = None
+    srun_context: list[str] = field(default_factory=list)  # those of them that the agents need too
+    tasks: dict[str, list[Task]] = field(default_factory=dict)
+    mpi_version: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # without dashes, and with - for _
+    values: tuple[str, ...]
+    words: tuple[str, ...]  # as typed
+
+    @property
+    def value(self) -> str:
+        return self.values[0] if self.values else ""
+
+
+def split_options(
+    words: list[str], bare: Collection[str], pairs: Collection[str] = (), letters: bool = False
+) -> tuple[list[Option], list[str]]:
+    """The launcher's options, and the command that it runs.
+
+    An option takes one value unless it is `bare` or one of the `pairs`, so that those of newer releases do no harm.
+    With `letters`, -N2 is N with the value 2.
+    """
+    options, at = [], 0
+    while at < len(words) and words[at].startswith("-") and words[at] not in ("-", "--"):
+        word = words[at]
+        name, equals, attached = word.lstrip("-").partition("=")
+        if letters and word[1] != "-":
+            name, equals, attached = word[1], word[2:], word[2:]
+        name = name.replace("_", "-")
+        wanted = 2 if name in pairs else 0 if equals or name in bare else 1
+        values = words[at + 1 : at + 1 + wanted]
+        if wanted == 1 and values and re.match("--?[A-Za-z]", values[0]) and " " not in values[0]:
+            values = []
+        options.append(Option(name, (attached,) if equals else tuple(values), (word, *values)))
+        at += 1 + len(values)
+    return options, words[at + 1 :] if words[at : at + 1] == ["--"] else words[at:]
+
+
+def number(text: str, what: str, least: int = 1, most: int = 1 << 20) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not least <= int(text) <= most:
+        raise UsageError(f"{what} takes a number from {least} to {most}, not {quoted(text)}")
+    return int(text)
+
+
+def port(text: str, what: str) -> int:
+    return number(text, what, 0, 65535)
+
+
+def is_python(word: str) -> bool:
+    return re.fullmatch(r"python[\d.]*", Path(word).name) is not None
+
+
+def interpreter_of(script: str, env: Mapping[str, str]) -> str | None:
+    """The Python that a launcher such as torchrun would run its ranks with: its own."""
+    path = shutil.which(script, path=env.get("PATH"))
+    if path is None:
+        return None
+    with open(path, errors="replace") as file:
+        start = file.read(1024)
+    # pip writes a shell script when the interpreter's path is long or has a space.
+    if wrapped := re.match(r"#!/bin/sh\n'''exec' \"?(.+?)\"? \"\$0\"", start):
+        return wrapped[1]
+    words = start.partition("\n")[0].removeprefix("#!").split() if start.startswith("#!") else []
+    python = next(filter(is_python, words), None)
+    return python and shutil.which(python, path=env.get("PATH"))

@@ -1,0 +1,1 @@
+"""For platforms that start the same command on every node: the instances find each other, and one leads."""

@@ -1,0 +1,120 @@
+"""An instance that follows: it starts its own agent, with its own settings, and passes requests and answers along."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import socket
+import time
+
+from preflight.agent.records.wire import MAX_LINE_BYTES
+from preflight.facts import NodeFacts
+from preflight.job.launchers.model import Peers
+from preflight.job.spec import Access, Job
+from preflight.transport.bundle import shipped_name
+from preflight.transport.channel import Channel, NodeError
+from preflight.transport.command import CommandTransport
+from preflight.transport.peer import messages
+from preflight.transport.peer.messages import End, Ended, Greeting, Hello, Start, Started, Verdict, Welcome
+
+_RETRY_SECONDS = 0.25
+_SILENCE_SECONDS = 600  # on top of the wait for the others; the leader sends heartbeats while it checks
+_MAX_REPORT_BYTES = 1 << 30
+_FAREWELL_SECONDS = 5
+
+
+class PortIsAnothers(Exception):
+    """Something that isn't preflight listens on the master's port: the job, if it is already running."""
+
+
+class Follower:
+    def __init__(self, job: Job, access: Access, peers: Peers, token: str) -> None:
+        self._job, self._access, self._peers, self._token = job, access, peers, token
+        self._local = CommandTransport(access)
+        self._agent: Channel | None = None
+
+    async def follow(self, seconds: float) -> bytes:
+        """The leader's report. Raises NodeError if there is no leader to be had."""
+        reader, writer = await self._join(seconds)
+        try:
+            return await self._serve(reader, writer, seconds + _SILENCE_SECONDS)
+        except (OSError, EOFError, ValueError, asyncio.TimeoutError):
+            raise NodeError("absent", "it went away before giving its verdict") from None
+        finally:
+            writer.close()
+            await self._end_agent()
+            await self._local.close()
+
+    async def _join(self, seconds: float) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        peers, deadline = self._peers, time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                connecting = asyncio.open_connection(peers.address, peers.port, limit=MAX_LINE_BYTES)
+                reader, writer = await asyncio.wait_for(connecting, messages.HANDSHAKE_SECONDS)
+            except (OSError, UnicodeError, asyncio.TimeoutError):  # a pod's name resolves only once it runs
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            greeting = await messages.receive(reader)
+            if isinstance(greeting, Greeting):
+                await self._introduce(reader, writer, greeting)
+                return reader, writer
+            closed_at_once = reader.at_eof() or reader.exception()  # as a proxy does, while nothing is behind it
+            writer.close()
+            if not closed_at_once:
+                raise PortIsAnothers
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise NodeError("absent", f"nothing answered at {peers.address}:{peers.port} in {seconds:g} s")
+
+    async def _introduce(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, greeting: Greeting) -> None:
+        if greeting.protocol != messages.PROTOCOL:
+            raise NodeError("login", "it runs another release of preflight", "install the same one on every node")
+        nonce = secrets.token_hex(16)
+        proof = messages.signed(self._token, "follower", greeting.nonce)
+        messages.send(writer, Hello(socket.gethostname(), self._peers.rank, self._job.nproc_per_node, nonce, proof))
+        welcome = await messages.receive(reader)
+        if not (isinstance(welcome, Welcome) and messages.is_signed(welcome.proof, self._token, "leader", nonce)):
+            fix = f"give every node the same {messages.TOKEN_VARIABLE} and number of nodes, and a rank of its own"
+            raise NodeError("login", "it turned this node away", fix)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, seconds: float) -> bytes:
+        relaying = None
+        while line := await asyncio.wait_for(reader.readline(), seconds):
+            message = messages.parse(line)
+            if isinstance(message, Start) and not relaying:
+                relaying = asyncio.ensure_future(self._run_agent(writer))
+            elif isinstance(message, End) and self._agent:
+                self._agent.end_input()
+            elif isinstance(message, Verdict) and message.size <= _MAX_REPORT_BYTES:
+                return await asyncio.wait_for(reader.readexactly(message.size), seconds)
+            elif message is None and self._agent:
+                self._agent.send(self._vetted(line))
+        raise EOFError
+
+    def _vetted(self, line: bytes) -> bytes:
+        """The one request that starts a program must ask for just what our own profile says."""
+        message = json.loads(line)
+        request = message.get("request") if isinstance(message, dict) else None
+        if isinstance(request, dict) and request.get("@") == "RunSiteCheck":
+            checks = [check for rules in self._job.profile.all_rules for check in rules.site.values()]
+            if (request.get("name"), request.get("arguments")) not in [
+                (shipped_name(each.run), each.arguments) for each in checks
+            ]:
+                request["name"] = request["arguments"] = ""  # answered as an error
+        return json.dumps(message).encode() + b"\n"
+
+    async def _run_agent(self, writer: asyncio.StreamWriter) -> None:
+        try:
+            agent = self._agent = await self._local.start(self._access.hosts[0], NodeFacts())
+        except NodeError as error:
+            messages.send(writer, Started(error.failure))
+            return
+        messages.send(writer, Started(None))
+        with contextlib.suppress(ValueError):
+            while (line := await agent.output.readline()).endswith(b"\n") and not writer.is_closing():
+                writer.write(line)
+        messages.send(writer, Ended(await agent.last_words()))
+
+    async def _end_agent(self) -> None:
+        if self._agent:
+            self._agent.end_input()
+            await self._agent.wait(_FAREWELL_SECONDS)

@@ -1,0 +1,167 @@
+"""The instance that coordinates. It listens on the job's own port, the one that is sure to be open, and frees it
+before anything is checked."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import socket
+from typing import Any
+from dataclasses import dataclass
+
+from preflight.agent.records.wire import MAX_LINE_BYTES
+from preflight.facts import NodeFacts
+from preflight.job.hosts import Host
+from preflight.job.launchers.model import Peers
+from preflight.job.spec import MAX_RANKS_PER_NODE, Access
+from preflight.transport.channel import Channel, NodeError, Transport
+from preflight.transport.command import CommandTransport
+from preflight.transport.peer import messages
+from preflight.transport.peer.messages import End, Ended, Greeting, Hello, Start, Started, Verdict, Welcome
+
+_LAST_CALL_SECONDS = 15  # with MIN:MAX, for the rest once MIN have come
+_START_SECONDS = 400  # the follower has its own, shorter deadlines
+_DELIVERY_SECONDS = 60
+
+
+@dataclass
+class Member:
+    hostname: str
+    rank: int | None
+    ranks: int | None
+    channel: "_Follower | None" = None  # the leader has none
+
+
+class Leader(Transport):
+    def __init__(self, access: Access, peers: Peers, ranks: int | None, token: str) -> None:
+        self._peers, self._token = peers, token
+        self._local = CommandTransport(access)
+        self._arrived = [Member(socket.gethostname(), peers.rank, ranks)]
+        self._changed = asyncio.Event()
+        self._waited = 0.0
+        self.members: dict[str, Member | None] = {}  # by label; None never arrived
+
+    async def assemble(self, listener: socket.socket, seconds: float) -> None:
+        server = await asyncio.start_server(self._welcome, sock=listener, backlog=4096, limit=MAX_LINE_BYTES)
+        self._waited = seconds
+        await self._wait_for(self._peers.least, seconds)
+        if len(self._arrived) >= self._peers.least:
+            await self._wait_for(self._peers.most, min(seconds, _LAST_CALL_SECONDS))
+        server.close()
+        self._token = secrets.token_hex()  # nobody in mid-handshake gets in
+
+        present = sorted(self._arrived, key=lambda member: member.rank or 0)
+        names = [member.hostname for member in present]
+        for number, member in enumerate(present):
+            plain = re.fullmatch(r"\w[\w.-]{0,200}", member.hostname, re.ASCII) and names.count(member.hostname) == 1
+            self.members[member.hostname if plain else f"rank{number if member.rank is None else member.rank}"] = member
+        taken = {member.rank for member in present}
+        by_rank = None not in taken
+        absent = [f"rank{n}" if by_rank else f"unnamed{n}" for n in range(self._peers.most + 1) if n not in taken]
+        for label in [each for each in absent if each not in self.members][: max(0, self._peers.least - len(present))]:
+            self.members[label] = None
+
+    async def start(self, host: Host, facts: NodeFacts) -> Channel:
+        member = self.members[host.label]
+        if member is None:
+            raise NodeError("absent", f"it did not join in {self._waited:g} s")
+        if member.channel is None:
+            return await self._local.start(host, facts)
+        facts.reached = True
+        await member.channel.start()
+        facts.started = True
+        return member.channel
+
+    async def close(self) -> None:
+        await self._local.close()
+
+    async def announce(self, report: bytes) -> None:
+        await asyncio.gather(*(each.channel.tell(report) for each in self._arrived if each.channel))
+
+    async def _wait_for(self, count: int, seconds: float) -> None:
+        async def enough() -> None:
+            while True:
+                self._arrived = [
+                    each for each in self._arrived if not (each.channel and each.channel.finished.is_set())
+                ]
+                if len(self._arrived) >= count:
+                    return
+                await self._changed.wait()
+                self._changed.clear()
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(enough(), seconds)
+
+    async def _welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        nonce = secrets.token_hex(16)
+        messages.send(writer, Greeting(messages.PROTOCOL, nonce))
+        hello = await messages.receive(reader)
+        if not (
+            isinstance(hello, Hello)
+            and messages.is_signed(hello.proof, self._token, "follower", nonce)
+            and self._has_room(hello)
+        ):
+            writer.close()
+            return
+        messages.send(writer, Welcome(messages.signed(self._token, "leader", hello.nonce)))
+        self._arrived.append(Member(hello.hostname, hello.rank, hello.ranks, _Follower(reader, writer)))
+        self._changed.set()
+
+    def _has_room(self, hello: Hello) -> bool:
+        self._arrived = [each for each in self._arrived if not (each.channel and each.channel.finished.is_set())]
+        sane = 0 <= (hello.rank or 0) < self._peers.most and 1 <= (hello.ranks or 1) <= MAX_RANKS_PER_NODE
+        taken = (
+            hello.rank is not None
+            and self._peers.hosted_by_rank_0
+            and any(each.rank == hello.rank for each in self._arrived)
+        )
+        return sane and not taken and len(self._arrived) < self._peers.most
+
+
+class _Follower(Channel):
+    """A follower's agent, through the follower. The socket outlives the agent, to carry the verdict."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        super().__init__()
+        self._writer = writer
+        self._started: asyncio.Future[Started] = asyncio.get_running_loop().create_future()
+        self._pumping = asyncio.ensure_future(self._pump(reader))
+
+    async def start(self) -> None:
+        messages.send(self._writer, Start())
+        either: list[asyncio.Future[Any]] = [self._started, self._pumping]
+        await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not self._started.done():
+            raise NodeError("start", "its preflight went away")
+        if failure := self._started.result().failure:
+            raise NodeError(failure.kind, failure.detail)
+
+    def send(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    def end_input(self) -> None:
+        messages.send(self._writer, End())
+
+    abort = end_input
+
+    async def tell(self, report: bytes) -> None:
+        messages.send(self._writer, Verdict(len(report)))
+        self.send(report)
+        self._writer.close()
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            await asyncio.wait_for(self._writer.wait_closed(), _DELIVERY_SECONDS)
+
+    async def _pump(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            while line := await reader.readline():
+                message = messages.parse(line)
+                if message is None:
+                    self.output.feed_data(line)
+                elif isinstance(message, Started) and not self._started.done():
+                    self._started.set_result(message)
+                elif isinstance(message, Ended):
+                    self.note_errors(message.last_words.encode())
+                    break
+        self.output.feed_eof()
+        self.finished.set()

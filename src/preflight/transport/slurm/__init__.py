@@ -1,0 +1,1 @@
+"""Inside an allocation: one srun step starts every agent, and they dial back."""

@@ -1,0 +1,152 @@
+"""No SSH and no process per node. The step's input carries the agent, our addresses and a token, and no more."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import secrets
+
+import ifaddr
+
+from preflight.agent import tcp
+from preflight.agent.records.wire import MAX_LINE_BYTES
+from preflight.facts import Failure, NodeFacts
+from preflight.job.hosts import Host
+from preflight.job.spec import Access
+from preflight.transport.bundle import Bundle
+from preflight.transport.channel import Channel, NodeError, Transport
+from preflight.transport.launch import shell_script
+from preflight.transport.slurm.step import Step
+
+_START_SECONDS = 300  # a container image may have to be fetched
+_HELLO_SECONDS = 10
+_LAUNCHES = 4
+
+
+class SlurmTransport(Transport):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._channels: dict[str, _SocketChannel] = {}
+        self._failures: dict[str, Failure] = {}
+        self._changed = asyncio.Event()
+        self._step = Step([], self._changed.set)
+        self._token = ""
+        self._launching: asyncio.Future[None] | None = None
+
+    async def start(self, host: Host, facts: NodeFacts) -> Channel:
+        # One dead node ends the whole step, so nobody starts work until every node has answered or been left out.
+        self._launching = self._launching or asyncio.ensure_future(self._launch())
+        await asyncio.shield(self._launching)
+        facts.reached = host.name in self._channels or host.name in self._step.reached
+        if failure := self._failures.get(host.name):
+            raise NodeError(failure.kind, failure.detail, failure.fix)
+        facts.started = True
+        return self._channels[host.name]
+
+    async def close(self) -> None:
+        if self._launching:
+            self._launching.cancel()
+        for channel in self._channels.values():
+            channel.abort()
+        await self._step.stop(seconds=2 if self._channels else 0)
+
+    async def _launch(self) -> None:
+        listener = tcp.bind(0)
+        server = await asyncio.start_server(self._welcome, sock=listener, backlog=4096, limit=MAX_LINE_BYTES)
+        hosts = [host.name for host in self._access.hosts]
+        try:
+            for _ in range(_LAUNCHES):
+                step = await self._run_step(hosts, listener.getsockname()[1])
+                for host, reason in step.dead.items():
+                    self._failures[host] = Failure(
+                        "timeout", f"its slurmd does not answer: {reason}", "restart slurmd, or the node"
+                    )
+                hosts = [host for host in hosts if host not in step.dead]
+                if not (step.dead and hosts):
+                    break
+                await step.stop()
+        finally:
+            server.close()
+        for host in (host for host in hosts if host not in self._channels or step.dead):
+            self._failures[host] = step.failures.get(host) or _no_agent(step, host)
+
+    async def _run_step(self, hosts: list[str], port: int) -> Step:
+        access = self._access
+        for channel in self._channels.values():
+            channel.abort()
+        self._channels, self._token = {}, secrets.token_hex(16)
+        step = self._step = Step(hosts, self._changed.set)
+        bundle = Bundle(access.site_executables)
+        order = {
+            "digest": bundle.digest,
+            "env": access.env,
+            "dial": {"ips": _own_ips(), "port": port, "token": self._token},
+        }
+        data = json.dumps(order).encode() + b"\n" + bundle.with_length
+        await step.start(shell_script(access.python, access.setup, under_srun=True), data, access.srun_args)
+
+        async def settled() -> None:
+            while not (step.ended or step.dead or len(self._channels.keys() | step.failures.keys()) >= len(hosts)):
+                await self._changed.wait()
+                self._changed.clear()
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(settled(), _START_SECONDS)
+        return step
+
+    async def _welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """We prove ourselves first, because an agent tries several addresses, and some may be a stranger's."""
+        writer.write(tcp.proof(self._token, "coordinator") + b"\n")
+        try:
+            host, proof = (await asyncio.wait_for(reader.readline(), _HELLO_SECONDS)).decode().split()
+        except (ValueError, OSError, asyncio.TimeoutError):
+            host = proof = ""
+        if (
+            host in self._step.hosts
+            and host not in self._channels
+            and hmac.compare_digest(proof.encode(), tcp.proof(self._token, f"agent {host}"))
+        ):
+            writer.write(b"\n")
+            self._channels[host] = _SocketChannel(reader, writer)
+            self._changed.set()
+        else:
+            writer.close()
+
+
+def _no_agent(step: Step, host: str) -> Failure:
+    if host in step.reached:
+        return Failure("start", step.ended or f"it did not dial back in {_START_SECONDS} s")
+    detail = step.ended or f"srun did not start its step in {_START_SECONDS} s"
+    return Failure("login", detail, "check --srun-args, and that the allocation still stands")
+
+
+def _own_ips() -> list[str]:
+    ips = [each.ip for adapter in ifaddr.get_adapters() for each in adapter.ips]
+    return [ip if isinstance(ip, str) else ip[0] for ip in ips if isinstance(ip, str) or not ip[2]]
+
+
+class _SocketChannel(Channel):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        super().__init__()
+        self._writer = writer
+        self._open = True
+        self._pumping = asyncio.ensure_future(self._pump(reader))
+
+    def send(self, data: bytes) -> None:
+        if self._open and not self._writer.is_closing():
+            self._writer.write(data)
+
+    def end_input(self) -> None:
+        self._open = False
+        with contextlib.suppress(OSError):
+            self._writer.write_eof()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+    async def _pump(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            while data := await reader.read(1 << 16):
+                self.output.feed_data(data)
+        self.output.feed_eof()
+        self.finished.set()
