@@ -48,6 +48,8 @@ data:
     dry_run = false
     max_out = "10%"
     passes_to_recover = 3
+    # The pod gets every GPU, so one that is missing is the node's fault.
+    all_gpus_given = true
     # Only while one of preflight's taints keeps pods away, and the GPUs are idle.
     smoke = "nccl"
 ---

@@ -20,7 +20,7 @@ good=$(mktemp)
 trap 'rm -f "$good"' EXIT
 
 # With too few good nodes this fails, and the job ends here with the reasons in its log.
-preflight check "$SLURM_JOB_NODELIST" --need "$need" --good-hosts "$good" --output "preflight-$SLURM_JOB_ID.json" \
+preflight check --need "$need" --good-hosts "$good" --output "preflight-$SLURM_JOB_ID.json" \
     --python "$(command -v python3)" --nproc-per-node "$ranks" --master-port "$port"
 
 srun --nodes="$need" --ntasks="$need" --nodelist="$(paste -s -d , "$good")" --kill-on-bad-exit \

@@ -22,8 +22,8 @@ def install(lab):
     """Each node gets its own /opt, /var/lib and /etc, with an /etc/preflight that all share."""
     shared = lab.folder / "etc-preflight"
     shared.mkdir()
-    for hook in ("health-check", "prolog"):
-        (shared / hook).symlink_to(LAUNCHER / "slurm" / hook)
+    for hook in ("slurm/health-check", "slurm/prolog", "kubernetes/npd-plugin"):
+        (shared / Path(hook).name).symlink_to(LAUNCHER / hook)
     configure(lab, (LAUNCHER / "slurm/gate.toml").read_text())
     for node, env in lab.environments.items():
         own = lab.folder / node

@@ -7,7 +7,19 @@ import time
 
 import pytest
 
-from tests.gate.nodes import HEALTHY, LAUNCHER, REMAP_PENDING, REMAP_REASON, configure, gate, gpu_node, install, sh
+from tests.gate.nodes import (
+    HEALTHY,
+    INSTALLED,
+    LAUNCHER,
+    REMAP_PENDING,
+    REMAP_REASON,
+    configure,
+    gate,
+    gpu_node,
+    install,
+    sh,
+)
+from tests.lab import hardware
 from tests.lab.cluster import PREFLIGHT
 
 
@@ -19,12 +31,27 @@ def node(lab):
 def test_the_shipped_detector_configuration_sees_a_fault_and_the_recovery(node):
     nodes = node(HEALTHY | {"1.TotalEccErrors": "0 123456789 0 0"})
     (rule,) = json.loads((LAUNCHER / "kubernetes/node-problem-detector.json").read_text())["rules"]
-    assert f"{rule['args'][-1]}s" == rule["timeout"]
-    broken = nodes.run_on("n1", rule["path"], *rule["args"])
+    assert f"--timeout {rule['timeout'].removesuffix('s')})" in sh(nodes, "n1", f"cat {rule['path']}")
+    broken = nodes.run_on("n1", rule["path"])
     assert broken.returncode == 1 and broken.stdout.startswith("gpu.ecc GPU 1") and len(broken.stdout.strip()) == 80
     assert gate(nodes, "npd", "--dry-run", "--timeout", 60)[0] == 2
     nodes.set_nvml("n1", HEALTHY)
-    assert [nodes.run_on("n1", rule["path"], *rule["args"]).returncode for _ in range(3)] == [1, 1, 0]
+    assert [nodes.run_on("n1", rule["path"]).returncode for _ in range(3)] == [1, 1, 0]
+    sh(nodes, "n1", f"printf '#!/bin/sh\\nexit 1\\n' >{INSTALLED}")
+    assert nodes.run_on("n1", rule["path"]).returncode == 2
+
+
+def test_a_gpu_that_nvml_has_dropped_is_the_nodes_fault_only_where_none_can_be_hidden(node):
+    nodes = node(sys=hardware.pci_gpus(3))
+    sh(nodes, "n1", "for gpu in /sys/bus/pci/devices/*; do ln -s ../../drivers/nvidia $gpu/driver; done")
+    (nodes.folder / "etc-preflight/three.toml").write_text("[expect]\ngpus = 3\n")
+    settings, in_a_container = 'profile = "three.toml"\ntimeout = 60\n', {"container": "docker"}
+    configure(nodes, settings)
+    assert gate(nodes, "npd", env=in_a_container)[0] == 2
+    prolog = {"SLURM_JOB_ID": 7, "SLURM_SCRIPT_CONTEXT": "prolog_slurmd"}
+    assert gate(nodes, "nagios", env=prolog)[0] == 2
+    configure(nodes, settings + "all_gpus_given = true")
+    assert gate(nodes, "npd", env=in_a_container)[0] == 1
 
 
 def test_a_busy_node_passes_with_no_packet_sent_and_no_torch(node, tmp_path):

@@ -178,7 +178,7 @@ dist.destroy_process_group()
 
 def test_the_sbatch_script_trains_on_a_spare(lab):
     cuda = {"cuda": "Socket"}
-    nodes = lab(3, gpu_node(torch=cuda), n1=gpu_node(REMAP_PENDING, torch=cuda))
+    nodes = lab(3, gpu_node(torch=cuda), sshd=False, n1=gpu_node(REMAP_PENDING, torch=cuda))
     slurm = Slurm(nodes, gpus=2)
     (nodes.folder / "train.py").write_text(TRAINING)
     slurm.run("sbatch", "--gpus-per-node=2", "--output=log", LAUNCHER / "slurm/train.sbatch", "train.py", "two words")

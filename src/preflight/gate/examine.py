@@ -9,6 +9,7 @@ from preflight.coordinator.run import run_check
 from preflight.gate import clock
 from preflight.gate.ledger import Ledger
 from preflight.gate.settings import Settings
+from preflight.gate.slurm import in_a_job_hook
 from preflight.gate.stuck import stuck_probes
 from preflight.job.hosts import Host
 from preflight.job.profile import Profile, load_profile, site_executables
@@ -41,6 +42,7 @@ class Examiner:
             skip=[*selectors(settings.skip, profile), *_BETWEEN_NODES],
             passive=True,
             node_only=True,
+            all_gpus_given=settings.all_gpus_given or in_a_job_hook(),
         )
         self._access = Access(
             [Host(node, node)], "local", python=settings.python, site_executables=site_executables(profile)

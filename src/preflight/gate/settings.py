@@ -26,6 +26,7 @@ class Settings(Struct, kw_only=True):
     smoke: Smoke = "off"
     python: str | None = None  # one that has torch, for the all-reduce
     dry_run: bool = False
+    all_gpus_given: bool = False  # to the container that the gate runs in
     timeout: Annotated[float, Meta(ge=SHORTEST_TIMEOUT, le=LONGEST_TIMEOUT)] | None = None
     passes_to_recover: Annotated[int, Meta(ge=1)] = 3
     max_out: int | str = "10%"

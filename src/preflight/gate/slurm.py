@@ -16,6 +16,11 @@ _REASON_CHARACTERS = 200
 _REBOOTING = "@^"  # flags on a state: a reboot was asked for, or is under way
 
 
+def in_a_job_hook() -> bool:
+    """A Prolog or an Epilog has its job's variables, but runs outside its cgroup."""
+    return "SLURM_SCRIPT_CONTEXT" in os.environ
+
+
 @dataclass(frozen=True)
 class _Node:
     state: str
@@ -51,7 +56,7 @@ class Slurm:
     def may_have_work(self) -> bool:
         """A job may have been given a GPU that it hasn't opened yet. That of a Prolog or Epilog isn't running."""
         jobs = self._ask("squeue", "--all", "--noheader", f"--nodelist={self._name}", "--format=%A").split()
-        own = os.environ.get("SLURM_JOB_ID") if "SLURM_SCRIPT_CONTEXT" in os.environ else None
+        own = os.environ.get("SLURM_JOB_ID") if in_a_job_hook() else None
         return any(job != own for job in jobs)
 
     def take_out(self, verdict: Verdict) -> None:

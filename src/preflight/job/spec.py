@@ -54,6 +54,7 @@ class Job(Struct, kw_only=True):
     skip: list[str] = []
     passive: bool = False
     node_only: bool = False  # a gate has no job in mind, so it resolves no name and loads no libnccl
+    all_gpus_given: bool = False  # so a GPU that is missing is not merely hidden by a container or a cgroup
     need: int | None = None
     strict: bool = False
     timeout: float | None = None

@@ -185,7 +185,11 @@ class Node:
     def confined(self) -> bool:
         """Whether a container or a cgroup may be hiding GPUs. One that was given them all hides none."""
         bus, context, nvml = self.facts.gpu_bus, self.facts.context, self.facts.nvml
-        if (bus and (bus.denied_devices or bus.runtime_selects)) or (nvml and len(self.own_gpus) < len(nvml.gpus)):
+        if (bus and bus.denied_devices) or (nvml and len(self.own_gpus) < len(nvml.gpus)):
+            return True
+        if self.job.all_gpus_given:
+            return False
+        if bus and bus.runtime_selects:
             return True
         driven = sum(gpu.driver == "nvidia" for gpu in bus.gpus) if bus else 0
         return bool(context and (context.container or context.slurm_job)) and driven > len(self.own_gpus)
