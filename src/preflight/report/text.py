@@ -13,7 +13,7 @@ from preflight.report.model import Report
 from preflight.rules.findings import Finding, Status
 from preflight.rules.wording import count
 
-_LOOKS = {
+LOOKS = {
     Status.FAIL: ("✗", "red"),
     Status.UNKNOWN: ("?", "magenta"),
     Status.WARN: ("!", "yellow"),
@@ -42,15 +42,15 @@ def printable(text: object) -> str:
 
 
 def render(report: Report, verbose: bool = False) -> Text:
-    problems = _problems(report.findings)
-    blocks = [[_headline(report, len(problems))]]
+    problems = distinct_problems(report.findings)
+    blocks = [[headline(report, len(problems))]]
     blocks += [list(_problem(*each)) for each in problems]
     blocks.append(list(_every_check(report) if verbose else _families(report)))
     blocks.append(list(_advice(report)))
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
-def _headline(report: Report, problems: int) -> Text:
+def headline(report: Report, problems: int) -> Text:
     nodes = count(len(report.nodes), "node")
     if problems:
         said = f"{count(problems, 'problem')} on {nodes}, {len(report.good_hosts)} fit to run"
@@ -62,11 +62,11 @@ def _headline(report: Report, problems: int) -> Text:
         said += f", {report.job.need} needed"
     if report.measurements.timed_out:
         said += "; --timeout ended the run"
-    verdict = (report.verdict.value.upper(), f"bold {_LOOKS[report.verdict][1]}")
+    verdict = (report.verdict.value.upper(), f"bold {LOOKS[report.verdict][1]}")
     return Text.assemble(verdict, f"  {said} ({report.seconds:.1f} s)")
 
 
-def _problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
+def distinct_problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
     """Each with the other checks that say the very same, as all do that lack one fact."""
     same: dict[object, list[Finding]] = defaultdict(list)
     for finding in sorted(findings, key=lambda each: list(Status).index(each.status)):
@@ -76,20 +76,20 @@ def _problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
 
 
 def _problem(finding: Finding, checks: list[str]) -> Iterator[Text]:
-    mark, colour = _LOOKS[finding.status]
+    mark, colour = LOOKS[finding.status]
     blame = f"  [{finding.blame.value}]" if finding.blame else ""
     others = f" and {count(len(checks) - 1, 'more check')}" if len(checks) > 1 else ""
     title = (f"{mark} {printable(finding.check)}", f"bold {colour}")
     yield Text.assemble(title, others, "  ", (printable(fold(finding.hosts)), "bold"), (blame, "dim"))
     yield Text(_INDENT + printable(finding.summary))
     for name, value in finding.evidence.items():
-        for line in _evidence(name, value):
+        for line in evidence_lines(name, value):
             yield Text(_INDENT + line, "dim")
     if finding.fix:
         yield Text.assemble(_INDENT, ("fix: ", "bold"), printable(finding.fix))
 
 
-def _evidence(name: str, value: Any) -> Iterator[str]:
+def evidence_lines(name: str, value: Any) -> Iterator[str]:
     if not isinstance(value, list):
         yield printable(f"{name}: {value}")
     elif value and all(isinstance(row, dict) for row in value):
@@ -127,11 +127,11 @@ def _every_check(report: Report) -> Iterator[Text]:
             where = f"{fold(finding.hosts)}: " if len(finding.hosts) < len(report.nodes) else ""
             yield _line(finding.status, finding.check.ljust(width), where + finding.summary)
             if finding.check == "smoke.bandwidth" and "sizes" in finding.evidence:
-                yield from (Text(_INDENT + line, "dim") for line in _evidence("sizes", finding.evidence["sizes"]))
+                yield from (Text(_INDENT + line, "dim") for line in evidence_lines("sizes", finding.evidence["sizes"]))
 
 
 def _line(status: Status, title: str, said: str) -> Text:
-    mark, colour = _LOOKS[status]
+    mark, colour = LOOKS[status]
     return Text.assemble(
         (f"{mark} {printable(title)}", colour), "  ", (printable(said), "dim" * (status is Status.SKIP))
     )
