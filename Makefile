@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-fast test-gpu lint demo bench catalogue lab
+.PHONY: run test test-fast test-gpu lint demo bench catalogue schema lab
 
 run: $(BIN)/preflight  ## Check this machine, all-reduce included
 	$(BIN)/preflight check
@@ -29,6 +29,9 @@ bench: lab  ## Time preflight beside its baselines
 
 catalogue: $(BIN)/preflight
 	$(BIN)/python -m preflight.report.catalogue > checks/README.md
+
+schema: $(BIN)/preflight
+	$(BIN)/python -m preflight.report.schema > docs/report.schema.json
 
 lab: $(BIN)/preflight
 	tests/lab/install.sh

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli import check, checks, learn, show
+from preflight.cli import check, checks, diff, history, learn, show
 from preflight.cli.output import complain
 from preflight.job.inputs import UsageError
 from preflight.report.model import ExitCode
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 app.command(epilog="Example: preflight check 'gpu[01-16]' --setup 'conda activate train'")(check.check)
 app.command(epilog="Example: preflight show report.json --verbose")(show.show)
+app.command(epilog="Example: preflight diff yesterday.json today.json")(diff.diff)
+app.command(epilog="Example: preflight history gpu07 --history history.db")(history.history)
 app.command(epilog="Example: preflight learn 'gpu[01-04]' > site.toml")(learn.learn)
 app.command(epilog="Example: preflight checks net.ifname")(checks.checks)
 

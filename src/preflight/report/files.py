@@ -2,19 +2,16 @@
 
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 
 from preflight.job.inputs import UsageError
-from preflight.report.model import Report
-
-RENDERERS: dict[str, Callable[[Report], str]] = {".json": Report.to_json}
+from preflight.report.formats import EXTENSIONS
 
 
 def check_destination(path: Path, report: bool = False) -> None:
     """Before the run, so that its result isn't lost to a typing error."""
-    if report and path.suffix.lower() not in RENDERERS:
-        raise UsageError(f"cannot tell the format of {path}: its name should end in {' or '.join(RENDERERS)}")
+    if report and path.suffix.lower() not in EXTENSIONS:
+        raise UsageError(f"cannot tell the format of {path}: its name should end in {' or '.join(EXTENSIONS)}")
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")
     if not _is_stream(path) and not os.access(path.resolve().parent, os.W_OK):

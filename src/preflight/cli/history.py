@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from preflight.cli.output import TextOrJson, complain, print_json, print_text
+from preflight.job.hosts import fold, parse_hosts
+from preflight.job.inputs import UsageError
+from preflight.report import history_text
+from preflight.report.history import HistoryUnavailable, read
+from preflight.report.model import ExitCode
+
+
+def history(
+    path: Annotated[Path, typer.Option("--history", metavar="FILE", help="The file that check --history keeps.")],
+    host: Annotated[str | None, typer.Argument(metavar="HOST", help="Only this node, or these: gpu[01-04].")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, help="Entries in each list of the text.")] = 20,
+    form: TextOrJson = "text",
+) -> None:
+    """Show past verdicts: when a node went bad, and which nodes keep failing."""
+    try:
+        past = read(path)
+    except HistoryUnavailable as error:
+        complain(str(error))
+        raise typer.Exit(ExitCode.UNKNOWN) from None
+    if host is not None:
+        wanted = {each.label for each in parse_hosts([host])}
+        if not wanted:
+            raise UsageError("the list of hosts is empty")
+        past = past.of(wanted)
+        if unknown := wanted - {each.host for each in past.verdicts}:
+            raise UsageError(f"{path} has no run of {fold(unknown)}; spell hosts as they were given to check")
+    if form == "json":
+        print_json(past)
+    else:
+        print_text((history_text.render_hosts if host else history_text.render_cluster)(past, limit))
