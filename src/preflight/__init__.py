@@ -1,1 +1,20 @@
-"""Says whether a distributed training job will run on these nodes, and whose fault it is if not."""
+"""Says whether a distributed training job will run on these nodes, and whose fault it is if not.
+
+The names in `__all__` are the Python API. Every module below this package is private, and may change.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from preflight.api import Blame, Finding, Report, Status, UsageError, check, load_report
+
+__all__ = ["Blame", "Finding", "Report", "Status", "UsageError", "check", "load_report"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that a command pays only for the modules that it needs."""
+    if name not in __all__:
+        raise AttributeError(name)
+    from preflight import api
+
+    return getattr(api, name)

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.lab import hardware
-from tests.lab.cluster import PREFLIGHT, NodeSpec
+from tests.lab.cluster import PREFLIGHT, NodeSpec, ip
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -115,3 +116,36 @@ def test_installed_outside_the_checkout(lab, tmp_path, source):
     installed = cluster.check("n[1-2]", "--python", sys.executable, program=tmp_path / "venv/bin/preflight")
     assert (installed["verdict"], installed["smoke"]["world_size"]) == ("pass", 2), installed
     assert installed["findings"][0] == cluster.check("n[1-2]", "--only", "node", program=PREFLIGHT)["findings"][0]
+
+
+def test_another_locale_and_text_that_is_not_ascii(lab):
+    node = NodeSpec(env={"LC_ALL": "tr_TR.ISO-8859-9", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
+    cluster = lab(1, node)
+    (cluster.folder / "données").mkdir()
+    result = cluster.check("n1", "--env", "FI_NOTE=café", "--path", cluster.folder / "données")
+    assert (result["verdict"], facts(result)["env"]) == ("pass", {"FI_NOTE": "café"}), result
+
+
+def test_nodes_with_ipv6_only(lab):
+    cluster = lab(3)
+    cluster.sh("ip address add fd00::fe/64 dev br-eth0 nodad")
+    for number in (1, 2, 3):
+        cluster.sh(f"ip -4 address flush dev eth0; ip address add fd00::{number}/64 dev eth0 nodad", on=f"n{number}")
+    result = cluster.check(
+        "fd00::1", "[fd00::2]:22", "root@fd00::3", "--host-keys", "off", "--env", "GLOO_SOCKET_IFNAME=eth0"
+    )
+    assert (result["verdict"], result["good_hosts"]) == ("pass", ["fd00::1", "[fd00::2]:22", "root@fd00::3"]), result
+
+
+def test_two_names_for_one_machine(lab):
+    cluster = lab(2, NodeSpec(nvml=hardware.gpus(1)))
+    result = cluster.check("n1", "n2", ip("n1"), "--smoke", "off")
+    assert result.one("node.agent", "warn")["summary"] == "is the same machine as n1"
+    assert (result.failures, result["good_hosts"]) == ([("gpu.ranks", "job", [ip("n1")])], ["n1", "n2"]), result
+
+
+def test_checks_at_the_same_time_do_not_disturb_each_other(lab):
+    cluster = lab(2)
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda _: cluster.run(PREFLIGHT, "check", "n[1-2]"), range(3)))
+    assert [each.stdout.split()[0] for each in runs] == ["PASS"] * 3, runs

@@ -16,9 +16,11 @@ from preflight.rules import (
     gpu_use,
     gpu_xid,
     host,
+    net_bandwidth,
     net_choice,
     net_mpi,
     net_paths,
+    net_rendezvous,
     node,
     rdma,
     rdma_link,
@@ -32,7 +34,8 @@ from preflight.rules.check import Check
 
 _MODULES = (
     *(node, gpu, gpu_mapping, gpu_use, gpu_health, gpu_xid, gpu_links, gpu_compute),
-    *(net_choice, net_mpi, net_paths, rdma, rdma_memory, rdma_path, rdma_link),
+    *(net_choice, net_mpi, net_paths, net_bandwidth, net_rendezvous),
+    *(rdma, rdma_memory, rdma_path, rdma_link),
     *(env, host, consistency, smoke, smoke_speed),
 )
 

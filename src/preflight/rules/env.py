@@ -6,12 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from preflight.rules.check import cluster_check, said_of
-from preflight.rules.findings import Blame, Finding, fail, passed, warn
+from preflight.rules.check import cluster_check, for_each
+from preflight.rules.findings import JOB, Finding, fail, passed, warn
 from preflight.rules.models import settings, variable_names
 from preflight.rules.view import Cluster, Node
-
-JOB = Blame.JOB
 
 _LEVELS = "LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS|[0-9].*"
 # What NCCL understands of each, and what to write instead.
@@ -51,8 +49,7 @@ def nccl(cluster: Cluster) -> Iterator[Finding]:
             yield fail(JOB, f"{node.spelled('NCCL_HOSTID')} makes NCCL take these for one machine", "unset NCCL_HOSTID")
         yield passed("NCCL's settings are sound" if names else "NCCL runs on its defaults")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def _void_lines(node: Node) -> Iterator[Finding]:

@@ -23,6 +23,9 @@ class Blame(str, Enum):
     JOB = "job"
 
 
+NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
+
+
 class Link(Struct):
     hosts: list[str]
     devices: list[str]

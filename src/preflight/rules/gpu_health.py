@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from preflight.agent.records.gpu import Gpu
 from preflight.rules.check import node_check
 from preflight.rules.each_gpu import each_gpu, reset_advice
-from preflight.rules.findings import Blame, Finding, fail, warn
+from preflight.rules.findings import NODE, Finding, fail, warn
 from preflight.rules.view import Node
 from preflight.rules.wording import count
-
-NODE = Blame.NODE
 
 _REPLACE = "drain the node and replace the GPU"
 _COOLING = "check the node's fans, airflow and heat sinks"

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from preflight.agent.records.gpu import Gpu
-from preflight.rules.check import cluster_check, node_check, said_of
+from preflight.rules.check import cluster_check, for_each, node_check
 from preflight.rules.each_gpu import each_gpu, reset_advice
-from preflight.rules.findings import Blame, Finding, Skip, fail, warn
+from preflight.rules.findings import NODE, Finding, Skip, fail, warn
 from preflight.rules.view import Cluster, Node, majority
-
-NODE = Blame.NODE
 
 _FABRIC_STATES = {1: "has not started to register", 2: "is still registering"}
 
@@ -60,8 +58,7 @@ def pcie(cluster: Cluster) -> Iterator[Finding]:
             calls=("CurrPcieLinkWidth",),
         )
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def _links_up(gpu: Gpu) -> int | None:
@@ -98,8 +95,7 @@ def nvlink(cluster: Cluster) -> Iterator[Finding]:
             moot_after=("gpu.xid", "gpu.recovery"),
         )
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 @node_check("gpu.fabric", "Has each GPU joined the NVSwitch fabric?", NODE)

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 from preflight.agent.records.ranks import Rank, Torch
 from preflight.rules.check import node_check
-from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.models import cuda
 from preflight.rules.models.settings import integer
 from preflight.rules.view import Node
 from preflight.rules.wording import count
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _TABLE_ROWS = 32
@@ -68,10 +66,17 @@ def ranks(node: Node) -> Iterator[Finding]:
         if len(devices) < len(node.gpus):
             fix += f", or widen {node.spelled(_VARIABLE)}"
         yield fail(JOB, summary, fix, evidence={"ranks": table})
+    elif node.twin and set(_uuids(node)) & set(_uuids(node.twin)):
+        summary = f"would put its ranks on the GPUs of {node.twin.name}, which is the same machine"
+        yield fail(JOB, summary, "give each machine once", evidence={"ranks": table})
     elif len({device.gpu.index for device in used}) < len(used) and node.nccl_version < (2, 30, 7) and not may_share:
         summary = "ranks on MIG instances of one GPU share its bus id, which NCCL takes for a duplicate"
         yield fail(JOB, summary, "give each rank a whole GPU", evidence={"ranks": table})
     yield passed(f"{count(node.ranks, 'rank')} per node", evidence={"ranks": table})
+
+
+def _uuids(node: Node) -> list[str | None]:
+    return [device.uuid for device in node.visibility.devices[: node.ranks]]
 
 
 def _tasks_clash(node: Node) -> Finding | None:

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from preflight.rules.check import node_check
 from preflight.rules.each_gpu import failed_on, named, reset_advice
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.models.xids import classify
 from preflight.rules.view import Node
 from preflight.rules.wording import count
-
-NODE = Blame.NODE
 
 _GRAVEST_FIRST = ("reboot", "power", "reset", "warn")
 

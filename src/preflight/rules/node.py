@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from preflight.rules.check import node_check
-from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed
+from preflight.rules.findings import JOB, NODE, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.view import Node
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 _LOGIN_FAULTS = {
     "name": (JOB, "unknown host", "correct the name, or add it to DNS, /etc/hosts or your ssh configuration"),
@@ -57,5 +55,7 @@ def agent(node: Node) -> Iterator[Finding]:
         yield fail(blame, f"{what}: {facts.failure.detail}", fix)
         return
     context = node.context
+    if node.twin and facts.transport != "peer":  # there, starting twice on one machine is the user's own doing
+        yield warn(JOB, f"is the same machine as {node.twin.name}", "give each machine once")
     where = " in a container" * context.container + " in a Slurm job" * bool(context.slurm_job)
     yield passed(f"Python {context.python_version} as {context.user}{where}")

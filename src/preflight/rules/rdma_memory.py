@@ -5,13 +5,11 @@ from collections.abc import Iterator
 
 from preflight.agent.records.rdma import CallError
 from preflight.rules.check import node_check
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.models.hca import REGISTER_BYTES
 from preflight.rules.rdma import ports_in_use
 from preflight.rules.view import Node
 from preflight.rules.wording import size
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 
 @node_check("rdma.register", "Does a real ibv_reg_mr work?", NODE, JOB)

@@ -9,15 +9,13 @@ from preflight.agent.records.ranks import SWITCHES
 from preflight.facts import Round
 from preflight.job.hosts import fold
 from preflight.rules import rounds
-from preflight.rules.check import cluster_check, said_of
+from preflight.rules.check import cluster_check, for_each
 from preflight.rules.culprits import Telling, tell
-from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, skip, warn
+from preflight.rules.findings import JOB, LINK, NODE, Finding, Skip, Unknown, fail, passed, skip, unknown, warn
 from preflight.rules.models.attribution import Attribution
 from preflight.rules.models.trials import Diagnosis
 from preflight.rules.view import Cluster, Node
 from preflight.rules.wording import count
-
-NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
 _ROWS = 8
 _NOT_THE_NODES_FAULT = re.compile(
@@ -45,7 +43,11 @@ def absent(node: Node) -> Iterator[Finding]:
     cluster = node.cluster
     node.moot_after()
     if reason := cannot_start(node):
-        raise Unknown(reason)
+        yield unknown(
+            reason,
+            fix="name the job's interpreter with --python or --setup, or add --smoke off" if node.facts.torch else None,
+        )
+        return
     if cluster.measurements.timed_out:
         raise Unknown(cluster.missing("the all-reduce"))
     yield skip("took no part in an all-reduce that passed")
@@ -83,13 +85,8 @@ def _judge(cluster: Cluster, check: str) -> Iterator[Finding]:
         return each.passed or (check == "smoke.allreduce" and _check_of(each) == "smoke.collectives")
 
     through = [each for each in counted if each.purpose == "whole" and got_through(each)]
-    took_part = {host for each in through for host in each.ranks}
-    for node in cluster.nodes:
-        if node.name not in took_part and node.name not in named:
-            for finding in said_of([node.name], absent, node):
-                if finding.summary.startswith("torch "):
-                    finding.fix = "name the job's interpreter with --python or --setup, or add --smoke off"
-                yield finding
+    spoken_for = named | {host for each in through for host in each.ranks}
+    yield from for_each((node for node in cluster.nodes if node.name not in spoken_for), absent)
     if through:
         ranks = max(through, key=lambda each: len(each.ranks)).all_ranks
         if check == "smoke.allreduce":

@@ -8,13 +8,11 @@ from preflight.facts import Round
 from preflight.job.profile import Floor
 from preflight.job.spec import Backend
 from preflight.rules import rounds
-from preflight.rules.check import cluster_check, said_of
-from preflight.rules.findings import Blame, Finding, Skip, passed, skip, warn
+from preflight.rules.check import cluster_check, for_each
+from preflight.rules.findings import JOB, LINK, NODE, Finding, Skip, passed, skip, warn
 from preflight.rules.smoke import absent, need_smoke
 from preflight.rules.view import MEASUREMENTS_TO_ACCUSE, MIN_TO_COMPARE, Cluster
 from preflight.rules.wording import size
-
-NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
 _STRAGGLER_FACTOR = 3
 
@@ -25,7 +23,7 @@ def _proof(cluster: Cluster) -> tuple[Round | None, list[Finding]]:
     proofs = [each for each in cluster.measurements.rounds if each.purpose == "whole" and each.passed]
     proof = max(proofs, key=lambda each: len(each.ranks), default=None)
     outside = [node for node in cluster.nodes if not (proof and node.name in proof.ranks)]
-    return proof, [finding for node in outside for finding in said_of([node.name], absent, node)]
+    return proof, list(for_each(outside, absent))
 
 
 @cluster_check("smoke.transport", "Did NCCL use RDMA where it is there?", JOB)

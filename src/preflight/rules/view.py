@@ -72,6 +72,11 @@ class Cluster:
                     found[host].append(ranks)
         return dict(found)
 
+    @cached_property
+    def first_names(self) -> dict[str, "Node"]:
+        """By identity, the first node that was given for each machine."""
+        return {node.facts.context.identity: node for node in reversed(self.nodes) if node.facts.context}
+
     def need_nccl(self) -> None:
         if self.backend != "nccl":
             raise Skip("the job does not use NCCL")
@@ -124,6 +129,12 @@ class Node:
     @property
     def context(self) -> Context:
         return self.need(self.facts.context, "context")
+
+    @property
+    def twin(self) -> "Node | None":
+        """An earlier node that is this very machine, under another name."""
+        first = self.cluster.first_names[self.context.identity]
+        return None if first is self else first
 
     @property
     def network(self) -> Network:

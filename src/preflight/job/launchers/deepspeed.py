@@ -21,7 +21,9 @@ def read(words: list[str]) -> Launch:
     launch = Launch("deepspeed", master_addr=given.get("master-addr") or None)
     launch.master_port = port(given.get("master-port", str(DEFAULT_MASTER_PORT)), "--master_port")
     hostfile = Path(given.get("hostfile", "/job/hostfile"))
-    listed: dict[Host, int | None] = read_slots(hostfile) if hostfile.is_file() else {Host("localhost", "localhost"): None}
+    listed: dict[Host, int | None] = (
+        read_slots(hostfile) if hostfile.is_file() else {Host("localhost", "localhost"): None}
+    )
     included, excluded = (_filter(given.get(name, ""), listed) for name in ("include", "exclude"))
     hosts = [host for host in listed if (not included or host.label in included) and excluded.get(host.label) != []]
     if given.get("num-nodes", "-1") != "-1":
