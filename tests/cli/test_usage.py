@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -45,3 +46,28 @@ def test_show_exits_as_the_check_did_and_writes_lists(tmp_path):
     done = preflight("show", "r.json", "--bad-hosts", "bad", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "bad").read_text()) == (1, "n1\nn2\n")
     assert "cannot write /dev/full" in preflight("show", "r.json", "--bad-hosts", "/dev/full", cwd=tmp_path).stderr
+
+
+def test_every_help_has_an_example():
+    commands = re.findall(r"^  (\w+)  ", preflight("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert {"check", "run", "show", "learn", "checks", "history", "diff"} <= set(commands)
+    for words in ([], *([command] for command in commands)):
+        assert "Example: preflight" in preflight(*words, "--help").stdout, words
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("lea", "learn"),
+        ("check --nproc-", "--nproc-per-node"),
+        ("check --profile h1", "h100-8x-ib"),
+        ("run --dry", "--dry-run"),
+    ],
+)
+def test_shell_completion(typed, offered):
+    env = {
+        "_PREFLIGHT_COMPLETE": "complete_bash",
+        "COMP_WORDS": f"preflight {typed}",
+        "COMP_CWORD": str(len(typed.split())),
+    }
+    assert subprocess.run([PREFLIGHT], env=env, capture_output=True, text=True, timeout=30).stdout.split() == [offered]

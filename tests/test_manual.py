@@ -1,0 +1,71 @@
+"""The manual's commands, run as they are written."""
+
+import asyncio
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import preflight
+from tests.lab import hardware
+from tests.lab.cluster import NodeSpec
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "checks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("page", "node", "prints"),
+    [
+        ("README.md", NodeSpec(), "trained on 2 ranks"),
+        ("docs/before-a-job.md", NodeSpec(), "pass ['n1', 'n2']"),
+        ("docs/profiles.md", NodeSpec(nvml=hardware.gpus(2)), "2 × NVIDIA H100"),
+    ],
+)
+def test_commands(lab, page, node, prints):
+    cluster = lab(4, node)
+    shutil.copytree(ROOT / "examples", cluster.folder / "examples")
+    runs = [cluster.run("bash", "-ec", script, timeout=600) for script in blocks(page, "sh")]
+    runs += [cluster.run(sys.executable, "-c", program) for program in blocks(page, "python")]
+    assert [each for each in runs if each.returncode] == []
+    assert prints in "".join(each.stdout for each in runs)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_a_report_of_format_1_opens_whole():
+    """Never regenerate this file: it stands for what users have stored."""
+    path = ROOT / "examples/report.json"
+    assert is_within(json.loads(path.read_text()), json.loads(preflight.load_report(path).to_json()))
+
+
+def is_within(stored, loaded):
+    if isinstance(stored, dict):
+        return all(key in loaded and is_within(value, loaded[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(loaded) and all(map(is_within, stored, loaded))
+    return stored == loaded
+
+
+@pytest.mark.parametrize("options", [{"backend": "mpi"}, {"nproc_per_node": 0}, {"only": "nope"}])
+def test_the_api_refuses_wrong_options(options):
+    with pytest.raises(preflight.UsageError):
+        preflight.check(via="false", **options)
+
+
+def test_the_api_works_inside_an_event_loop():
+    async def notebook():
+        return preflight.check(via="false")
+
+    assert asyncio.run(notebook()).findings[0].summary.startswith("cannot log in")
