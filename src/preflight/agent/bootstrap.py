@@ -104,8 +104,9 @@ def main() -> None:
     if "dial" in order:
         order["env"][DIAL_VARIABLE] = json.dumps(order["dial"])
     # A new process, because the loader reads LD_LIBRARY_PATH only once. -S keeps the job's packages out of it.
-    command = [sys.executable, "-S", "-B", folder, "cached" if folder == cached else "temporary"]
-    os.execve(sys.executable, command, dict(os.environ, **order["env"]))
+    command = [sys.executable, "-S", "-B", "-X", "utf8", folder, "cached" if folder == cached else "temporary"]
+    env = {name.encode(): value.encode(errors="surrogateescape") for name, value in order["env"].items()}
+    os.execve(sys.executable, command, {**os.environb, **env})
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from preflight.job.environment import job_environment
 from preflight.job.inputs import UsageError, quoted
 from preflight.job.launchers.command import read_launch, without_assignments
 from preflight.job.launchers.torchrun import peers_in
-from preflight.report.model import ExitCode
+from preflight.report.model import ExitCode, Report
+from preflight.rules.findings import Status
 
 REFUSED = 125
 _CANNOT_EXECUTE = 126
@@ -59,9 +60,10 @@ def run(
         launch.peers = None if hosts or job_options.hostfile else peers_in(env | launch.env)
         complain(f"{quoted(command[0])} is no launcher that preflight can read, so this is the plain check")
 
+    report = None
     try:
         report = checked(job_options, hosts or [], launch)
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is the job's
             outcome = output_options.deliver(report)
     except UsageError:
         raise
@@ -69,12 +71,18 @@ def run(
         traceback.print_exc()
         outcome = ExitCode.UNKNOWN
     if outcome is ExitCode.FAILED or (outcome is ExitCode.UNKNOWN and job_options.strict):
-        complain("the job was not started")
+        complain(f"the job was not started{_because(report)}")
         raise typer.Exit(REFUSED)
     if outcome is ExitCode.UNKNOWN:
         complain(f"not everything could be checked; the job {'would start' if dry_run else 'starts'} all the same")
     if not dry_run:
         _become(command, env)
+
+
+def _because(report: Report | None) -> str:
+    """With --quiet this may be the only line."""
+    failed = dict.fromkeys(each.check for each in report.findings if each.status is Status.FAIL) if report else ()
+    return f": {', '.join(failed)} failed" if failed else ""
 
 
 def _become(command: list[str], env: Mapping[str, str]) -> NoReturn:

@@ -10,7 +10,7 @@ from preflight.coordinator.fleet import Fleet
 from preflight.facts import Connection, Transfer
 from preflight.rules.models import attribution
 from preflight.rules.models.attribution import Pair
-from preflight.rules.net_paths import Speeds
+from preflight.rules.net_bandwidth import Speeds
 from preflight.rules.routes import Addresses, Routes
 from preflight.rules.view import MIN_TO_COMPARE
 

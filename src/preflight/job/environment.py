@@ -9,7 +9,7 @@ from dotenv.parser import parse_stream
 from msgspec import Struct
 
 from preflight.agent.records.node import is_recorded
-from preflight.job.inputs import UsageError, quoted, read_text
+from preflight.job.inputs import MAX_VARIABLE_BYTES, UsageError, quoted, read_text
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _EXPANSION = re.compile(r"\$[A-Za-z_{(]|`")
@@ -36,6 +36,9 @@ def job_environment(
         if not equals or not _NAME.fullmatch(name):
             raise UsageError(f"--env takes NAME=VALUE, not {quoted(assignment)}")
         env[name] = Variable(value, "--env")
+    for name, variable in env.items():
+        if len(f"{name}={variable.value}".encode(errors="replace")) >= MAX_VARIABLE_BYTES:
+            raise UsageError(f"{name} (from {variable.source}) is longer than {MAX_VARIABLE_BYTES >> 10} KiB")
     return env
 
 

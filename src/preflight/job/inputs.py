@@ -3,6 +3,7 @@
 from pathlib import Path
 
 MAX_FILE_BYTES = 16 << 20
+MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program with a longer one
 
 
 class UsageError(ValueError):

@@ -30,7 +30,7 @@ def cluster_check(check_id: str, question: str, *blames: Blame) -> Callable[[Rul
 
     def declare(rule: Rule[Cluster]) -> Check:
         def run(cluster: Cluster) -> Iterator[Finding]:
-            return said_of([node.name for node in cluster.nodes], rule, cluster)
+            return _said_of([node.name for node in cluster.nodes], rule, cluster)
 
         return Check(check_id, question, blames, " ".join((rule.__doc__ or "").split()), rule.__module__, run)
 
@@ -42,15 +42,19 @@ def node_check(check_id: str, question: str, *blames: Blame, dead_too: bool = Fa
 
     def declare(rule: Rule[Node]) -> Check:
         def run(cluster: Cluster) -> Iterator[Finding]:
-            for node in cluster.all_nodes.values() if dead_too else cluster.nodes:
-                yield from said_of([node.name], rule, node)
+            return for_each(cluster.all_nodes.values() if dead_too else cluster.nodes, rule)
 
         return Check(check_id, question, blames, " ".join((rule.__doc__ or "").split()), rule.__module__, run)
 
     return declare
 
 
-def said_of(hosts: list[str], rule: Rule[S], subject: S) -> Iterator[Finding]:
+def for_each(nodes: Iterable[Node], rule: Rule[Node]) -> Iterator[Finding]:
+    for node in nodes:
+        yield from _said_of([node.name], rule, node)
+
+
+def _said_of(hosts: list[str], rule: Rule[S], subject: S) -> Iterator[Finding]:
     """A problem that names no host is about all of `hosts`. A pass or skip is about those not yet named."""
     unnamed = dict.fromkeys(hosts)
     for finding in _findings(rule, subject) if hosts else ():

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 from preflight.job.hosts import fold
 from preflight.rules.check import cluster_check
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Blame, Finding, Skip, fail, passed, warn
 from preflight.rules.models.settings import dotted
 from preflight.rules.rdma_path import ports_that_matter
 from preflight.rules.routes import Routes
 from preflight.rules.view import MIN_TO_COMPARE, Cluster, Node, majority
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 # Ranks that disagree on these pick different algorithms or transports, and hang.
 _MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_BUFFSIZE", "NCCL_SOCKET_FAMILY")

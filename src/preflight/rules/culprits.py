@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from preflight.job.hosts import fold
-from preflight.rules.findings import Blame, Finding, Link, fail
+from preflight.rules.findings import LINK, Finding, Link, fail
 from preflight.rules.models.attribution import Attribution
 from preflight.rules.wording import count
 
@@ -21,7 +21,7 @@ class Telling:
 
 def tell(found: Attribution, telling: Telling) -> Iterator[Finding]:
     def problem(summary: str, hosts: list[str]) -> Finding:
-        return fail(Blame.LINK, f"no {telling.what} gets through {summary}", telling.fix, hosts=hosts)
+        return fail(LINK, f"no {telling.what} gets through {summary}", telling.fix, hosts=hosts)
 
     for host in found.bad_hosts:
         finding = telling.of_host(host)

@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from preflight.agent.records.gpu import NvmlCode, NvmlError
-from preflight.rules.check import cluster_check, node_check, said_of
+from preflight.rules.check import cluster_check, for_each, node_check
 from preflight.rules.each_gpu import named, reset_advice
-from preflight.rules.findings import Blame, Finding, Unknown, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Finding, Unknown, fail, passed, warn
 from preflight.rules.view import HIDDEN_CODES, Cluster, Node, majority
 from preflight.rules.wording import count
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 _GIVE_GPUS = "give the job its GPUs: docker run --gpus all, srun --gpus-per-node, or an nvidia.com/gpu limit"
 _RESEAT = "drain and reboot the node; if that doesn't bring the GPU back, reseat or replace it"
@@ -82,8 +80,7 @@ def gpu_count(cluster: Cluster) -> Iterator[Finding]:
             yield warn(JOB, f"has a {other.name}, and the profile expects {model}", "use the profile of this hardware")
         yield passed(" + ".join(f"{n} × {name}" for name, n in Counter(gpu.name or "GPU" for gpu in gpus).items()))
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 @node_check("gpu.lost", "Does each GPU answer?", NODE)

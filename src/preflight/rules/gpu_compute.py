@@ -4,13 +4,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from preflight.rules.check import cluster_check, said_of
+from preflight.rules.check import cluster_check, for_each
 from preflight.rules.each_gpu import named
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.gpu_mapping import torch_for_gpus
 from preflight.rules.view import MEASUREMENTS_TO_ACCUSE, MIN_TO_COMPARE, Cluster, Node
-
-NODE = Blame.NODE
 
 
 def _times(node: Node) -> dict[int, list[float]]:
@@ -62,5 +60,4 @@ def compute(cluster: Cluster) -> Iterator[Finding]:
                 yield warn(NODE, summary, fix, device=gpu.bus_id)
         yield passed("every GPU computes rightly")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from preflight.agent.records.gpu import Gpu, GpuProcess
 from preflight.rules.check import node_check
 from preflight.rules.each_gpu import each_gpu
-from preflight.rules.findings import Blame, Finding, fail, warn
+from preflight.rules.findings import JOB, Finding, fail, warn
 from preflight.rules.view import Node
 from preflight.rules.wording import size
-
-JOB = Blame.JOB
 
 _PROHIBITED, _EXCLUSIVE = 2, 3
 _NEEDED_TO_START_BYTES = 1 << 30  # a CUDA context and NCCL's buffers

@@ -4,13 +4,11 @@ import dataclasses
 import statistics
 from collections.abc import Iterator
 
-from preflight.rules.check import cluster_check, node_check, said_of
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.check import cluster_check, for_each, node_check
+from preflight.rules.findings import JOB, LINK, NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.models.settings import integer
 from preflight.rules.view import Cluster, Node, majority
 from preflight.rules.wording import count, size
-
-NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
 _PROXY_POOL_BYTES = 34_210_176  # per rank with network connections, in NCCL 2.30; older releases need less
 _FILES_PER_PEER = 4
@@ -111,8 +109,7 @@ def memory(cluster: Cluster) -> Iterator[Finding]:
             yield warn(JOB, summary, "ask for more memory, as with srun --mem=0")
         yield passed("memory is free")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 @node_check("host.disk", "Is there room for temporary files and caches?", NODE, JOB)
@@ -161,8 +158,7 @@ def paths(cluster: Cluster) -> Iterator[Finding]:
                 )
         yield passed(f"{count(len(wanted), 'path')} readable")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 @cluster_check("host.clock", "Do the nodes' clocks agree?", NODE)
@@ -182,8 +178,7 @@ def clock(cluster: Cluster) -> Iterator[Finding]:
             yield warn(NODE, summary, "start chrony or systemd-timesyncd")
         yield passed("clocks agree")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 @node_check("host.acs", "Does PCIe access control send traffic between GPUs through the CPU?", NODE)

@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from preflight.agent.records.network import Address
-from preflight.rules.check import cluster_check, said_of
-from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, warn
+from preflight.rules.check import cluster_check, for_each
+from preflight.rules.findings import JOB, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.models import attribution
 from preflight.rules.models.interfaces import Choice, is_link_local, is_loopback, root_ip
 from preflight.rules.models.settings import dotted
 from preflight.rules.routes import Routes
 from preflight.rules.view import Cluster, Node
-
-JOB = Blame.JOB
 
 
 @cluster_check("net.hostname", "Do host names resolve to what peers can reach?", JOB)
@@ -48,8 +46,7 @@ def hostname(cluster: Cluster) -> Iterator[Finding]:
                 yield suggesting(routes, (warn if dials_out else fail)(JOB, summary, fix))
         yield passed("names resolve to real addresses")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def advertises_loopback(choice: Choice) -> bool:
@@ -83,8 +80,7 @@ def gloo(cluster: Cluster) -> Iterator[Finding]:
             yield warn(JOB, f"{spelled} selects loopback; a Gloo group beside NCCL would hang", fix)
         yield passed("Gloo's interface exists")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def _judge_choice(routes: Routes) -> Iterator[Finding]:
@@ -122,8 +118,7 @@ def _judge_choice(routes: Routes) -> Iterator[Finding]:
         else:
             yield passed(f"{library} uses {choice.first.interface}", evidence=evidence)
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def _unusable(routes: Routes) -> dict[str, str]:

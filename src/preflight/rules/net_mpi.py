@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from preflight.agent.records.network import Address
-from preflight.rules.check import cluster_check, said_of
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.check import cluster_check, for_each
+from preflight.rules.findings import JOB, Finding, Skip, fail, passed, warn
 from preflight.rules.models import mpi
 from preflight.rules.models.settings import integer
 from preflight.rules.routes import Routes
 from preflight.rules.view import Cluster, Node
-
-JOB = Blame.JOB
 
 
 @cluster_check("net.mpi", "Which interfaces will Open MPI use, and do they connect these nodes?", JOB)
@@ -58,5 +56,4 @@ def open_mpi(cluster: Cluster) -> Iterator[Finding]:
             raise Skip("no peer is left to try")
         yield passed(f"Open MPI uses {', '.join(dict.fromkeys(each.interface for each in choice.addresses))}")
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)

@@ -4,14 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from preflight.agent.records.rdma import Verbs
-from preflight.rules.check import cluster_check, node_check, said_of
-from preflight.rules.findings import Blame, Finding, Skip, Unknown, fail, passed, warn
+from preflight.rules.check import cluster_check, for_each, node_check
+from preflight.rules.findings import JOB, LINK, NODE, Blame, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.models import hca
 from preflight.rules.models.hca import AdapterPort
 from preflight.rules.view import Cluster, Node, majority
 from preflight.rules.wording import count
-
-NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
 _RESEAT_CABLE = "reseat or replace the cable, and check the switch port"
 _START_A_SUBNET_MANAGER = "the link is up but has no subnet manager: start opensm, or the switch's"
@@ -97,8 +95,7 @@ def ports(cluster: Cluster) -> Iterator[Finding]:
             raise Skip("no port is up, and none is expected to be")
         yield passed(" + ".join(f"{number} × {rate:g} Gb/s" for rate, number in speeds.most_common()))
 
-    for node in cluster.nodes:
-        yield from said_of([node.name], judged, node)
+    yield from for_each(cluster.nodes, judged)
 
 
 def _short_of_the_profile(node: Node) -> Iterator[Finding]:

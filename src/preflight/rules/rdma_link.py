@@ -4,16 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from preflight.facts import RdmaTrial
-from preflight.rules.check import cluster_check, said_of
+from preflight.rules.check import cluster_check, for_each
 from preflight.rules.culprits import Telling, tell
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import JOB, LINK, NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.models.attribution import Pair, attribute
 from preflight.rules.models.settings import integer
 from preflight.rules.rdma_path import ports_that_matter
 from preflight.rules.view import Cluster, Node
 from preflight.rules.wording import count
-
-NODE, LINK, JOB = Blame.NODE, Blame.LINK, Blame.JOB
 
 _EARLIER = ("rdma.devices", "rdma.register", "rdma.memlock", "rdma.gid")
 
@@ -141,9 +139,7 @@ def link(cluster: Cluster) -> Iterator[Finding]:
             yield warn(JOB, summary, "export NCCL_CROSS_NIC=0")
         yield passed(f"RDMA traffic arrives on {count(len(fabric.errors[node.name]), 'port')}")
 
-    for node in cluster.nodes:
-        if node.name not in named:
-            yield from said_of([node.name], judged, node)
+    yield from for_each((node for node in cluster.nodes if node.name not in named), judged)
 
 
 def _cut_off_on_the_same_wire(node: Node) -> bool:

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 
 from preflight.rules.check import node_check
-from preflight.rules.findings import Blame, Finding, Skip, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Finding, Skip, fail, passed, warn
 from preflight.rules.models import gid
 from preflight.rules.models.hca import AdapterPort
 from preflight.rules.models.settings import Version, integer
 from preflight.rules.rdma import ports_in_use
 from preflight.rules.view import Node
-
-NODE, JOB = Blame.NODE, Blame.JOB
 
 # The releases of NCCL that know peermem by each mark.
 _PEER_MEMORY: dict[str, tuple[Version, Version]] = {

@@ -6,8 +6,8 @@ import contextlib
 import re
 import secrets
 import socket
-from typing import Any
 from dataclasses import dataclass
+from typing import Any
 
 from preflight.agent.records.wire import MAX_LINE_BYTES
 from preflight.facts import NodeFacts
