@@ -268,3 +268,8 @@ def test_srun_behind_and_in_front(training_lab):
     launch = ("torchrun", "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=n1", "train.py")
     done = slurm.run("srun", "-w", "n1,n2", "--gpus-per-node=1", *run, "--smoke", "gloo", "--", *launch)
     assert (done.returncode, done.stdout, done.stderr.count("2 nodes fit to run")) == (0, "trained 2\n" * 2, 2), done
+
+
+def test_spares_do_not_excuse_a_bad_host_that_the_command_names(lab):
+    launch = ("mpirun", "--allow-run-as-root", "-H", "n1,n99", "true")
+    assert lab(1).run(*RUN, "--smoke", "off", "--need", 1, "--", *launch).returncode == 125

@@ -218,3 +218,11 @@ def test_progress_shows_on_a_terminal_only(lab):
     on_terminal = cluster.run("script", "-qec", f"{PREFLIGHT} check n1", "/dev/null", env={"TERM": "xterm"})
     assert "importing torch on n1" in on_terminal.stdout
     assert cluster.check("n1", "--smoke", "off").err == ""
+
+
+def test_an_interface_with_only_a_link_local_address(lab):
+    cluster = lab(2, NodeSpec(("eth0", "eth1"), nvml=hardware.gpus(1)))
+    for number in (1, 2):
+        cluster.sh(f"ip -4 address flush dev eth1; ip address add fe80::{number}/64 dev eth1 nodad", on=f"n{number}")
+    result = cluster.check("n[1-2]", "--smoke", "gloo", "--env", "NCCL_SOCKET_IFNAME=eth1")
+    assert (result["verdict"], result["smoke"]["world_size"]) == ("pass", 2), result

@@ -82,6 +82,7 @@ def test_jump_hosts_and_proxy_commands(lab):
     before = (cluster.folder / "n1/sshd.log").read_text().count("Accepted")
     assert cluster.check("n[2-4]", *QUICK, "--jump", "n1")["good_hosts"] == ["n2", "n3", "n4"]
     assert (cluster.folder / "n1/sshd.log").read_text().count("Accepted") == before + 1
+    assert cluster.check("n[1-2]", *QUICK, "--jump", "n1").code == 0
     assert cluster.check("n3", *QUICK, "--jump", "n1,root@n2:22").code == 0
     assert cluster.check("n[3-4]", *QUICK, "--jump", "n2").failures == [("node.reachable", "job", ["n3", "n4"])]
     with cluster.ssh_config.open("a") as config:

@@ -44,5 +44,7 @@ def _ask_srun(launch: Launch, srun_options: list[str]) -> None:
         launch.ranks = None
         return
     launch.hosts = [host for host in allocated if host.name in launch.tasks] or parse_hosts(launch.tasks)
-    if launch.ranks:
-        launch.ranks_by_host = {host: len(tasks) * launch.ranks for host, tasks in launch.tasks.items()}
+    for host, tasks in launch.tasks.items():
+        gpus = len({gpu for task in tasks for gpu in task.gpus or ()})
+        if launch.ranks or gpus:
+            launch.ranks_by_host[host] = len(tasks) * launch.ranks if launch.ranks else gpus

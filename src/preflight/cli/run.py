@@ -16,7 +16,9 @@ from preflight.cli.output import OutputOptions, complain
 from preflight.job.environment import job_environment
 from preflight.job.inputs import UsageError, quoted
 from preflight.job.launchers.command import read_launch, without_assignments
+from preflight.job.launchers.model import Launch
 from preflight.job.launchers.torchrun import peers_in
+from preflight.job.route import this_machine
 from preflight.report.model import ExitCode, Report
 from preflight.rules.findings import Status
 
@@ -70,6 +72,8 @@ def run(
     except Exception:  # a fault of ours must not cost anyone their job
         traceback.print_exc()
         outcome = ExitCode.UNKNOWN
+    if report and outcome is ExitCode.OK and _would_use_a_bad_host(report, launch):
+        outcome = ExitCode.FAILED
     if outcome is ExitCode.FAILED or (outcome is ExitCode.UNKNOWN and job_options.strict):
         complain(f"the job was not started{_because(report)}")
         raise typer.Exit(REFUSED)
@@ -77,6 +81,12 @@ def run(
         complain(f"not everything could be checked; the job {'would start' if dry_run else 'starts'} all the same")
     if not dry_run:
         _become(command, env)
+
+
+def _would_use_a_bad_host(report: Report, launch: Launch) -> bool:
+    """--need can succeed beside a failure, but the command stays as it was typed."""
+    used = {host.label for host in launch.hosts} or {this_machine().label}
+    return any(each.status is Status.FAIL and not used.isdisjoint(each.hosts) for each in report.findings)
 
 
 def _because(report: Report | None) -> str:

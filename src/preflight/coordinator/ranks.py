@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Mapping
 
+from preflight.agent.records.network import Address
 from preflight.agent.records.ranks import EndRound, OpenStore, Rank, RunRanks
 from preflight.coordinator.fleet import Fleet
 from preflight.coordinator.session import NoAnswer
@@ -86,7 +87,7 @@ class RoundRunner:
             host: RunRanks(
                 round=number,
                 backend=self._backend,
-                store_ip=store.ip if store and host != master else "localhost",
+                store_ip=_store_ip(store, addresses.get(host)) if store and host != master else "localhost",
                 store_port=port,
                 world_size=world_size,
                 first_rank=first_rank,
@@ -100,3 +101,8 @@ class RoundRunner:
             )
             for (host, local_ranks), first_rank in zip(group.items(), first_ranks, strict=False)
         }
+
+
+def _store_ip(store: Address, own: Address | None) -> str:
+    """A link-local address means nothing without the interface that leads to it."""
+    return f"{store.ip}%{own.interface}" if store.scope and own else store.ip

@@ -6,7 +6,7 @@ from preflight.agent.records.ranks import SWITCHES
 from preflight.coordinator.fleet import Fleet
 from preflight.coordinator.isolation import Group, Isolation
 from preflight.coordinator.ranks import RoundRunner
-from preflight.facts import Purpose, Round
+from preflight.facts import Purpose
 from preflight.job.hosts import fold
 from preflight.rules import gpu_compute, rounds, smoke_speed
 from preflight.rules.catalogue import CHECKS
@@ -76,15 +76,11 @@ class Smoke:
                 if (await self._runner.run(group, "switch", switch)).passed:
                     return
 
-    def _proof(self) -> Round | None:
-        done = self._fleet.measurements.rounds
-        return next((each for each in reversed(done) if each.purpose == "whole" and each.passed), None)
-
     async def _measure_again(self) -> None:
         """Noise on a busy machine must accuse nobody."""
         fleet = self._fleet
         for _ in range(MEASUREMENTS_TO_ACCUSE - 1):
-            if not (proof := self._proof()):
+            if not (proof := rounds.proof(self._fleet.measurements.rounds)):
                 return
             cluster = fleet.view()
             slow = (
@@ -98,15 +94,22 @@ class Smoke:
             if fleet.wants("smoke.bandwidth") and smoke_speed.peak(proof) < (
                 smoke_speed.floor_for(cluster, proof) or 0
             ):
-                await self._bench.run([proof.hosts], "whole")
+                await self._run_whole(list(proof.hosts))
 
     async def _prove_needed(self) -> None:
         """With spares, exactly the hosts that the job will get must have passed together."""
-        need, proof = self._fleet.job.need, self._proof()
+        need, proof = self._fleet.job.need, rounds.proof(self._fleet.measurements.rounds)
         if need and proof:
-            chosen = tuple(good_hosts(*self._fleet.judged()))
-            if len(chosen) == need and chosen != proof.hosts:
-                await self._bench.run([chosen], "whole")
+            good = good_hosts(*self._fleet.judged())
+            if len(good) >= need and tuple(good[:need]) != proof.hosts:
+                await self._run_whole(good, need)
+
+    async def _run_whole(self, hosts: list[str], most: int | None = None) -> None:
+        """Among hosts that have passed before, so a failure gets a second try, without any that was lost."""
+        for _ in range(2):
+            group = tuple(filter(self._fleet.alive, hosts))[:most]
+            if not group or all(await self._bench.run([group], "whole")):
+                return
 
 
 class _NodeBench:

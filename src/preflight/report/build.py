@@ -20,7 +20,7 @@ def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> R
     findings = judge(cluster)
     failures = [finding for finding in findings if finding.status is Status.FAIL]
     broken = {host for finding in failures if finding.blame is Blame.NODE for host in finding.hosts}
-    good = good_hosts(cluster, findings)
+    good = good_hosts(cluster, findings)[: job.need]
     by_host = defaultdict(list)
     for finding in findings:
         for host in finding.hosts:

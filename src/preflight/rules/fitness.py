@@ -1,5 +1,6 @@
 """Which hosts the job can run on."""
 
+from preflight.rules import rounds
 from preflight.rules.findings import Finding, Status
 from preflight.rules.models.attribution import without_links
 from preflight.rules.view import Cluster
@@ -18,14 +19,16 @@ def fit_hosts(cluster: Cluster, findings: list[Finding], unfit: tuple[Status, ..
 
 
 def good_hosts(cluster: Cluster, findings: list[Finding]) -> list[str]:
-    """Fit, with nothing unknown, and proven together by the all-reduce if there was one."""
+    """Fit, with nothing unknown, and proven together by the all-reduce if there was one. Those needed come first."""
     job, measurements = cluster.job, cluster.measurements
     unfit = (Status.FAIL, Status.UNKNOWN, *([Status.WARN] if job.strict else []))
     hosts = fit_hosts(cluster, findings, unfit)
+    if cluster.smoke_backend and job.selects("smoke.allreduce"):
+        proof = rounds.proof(measurements.rounds)
+        hosts = [host for host in hosts if proof and host in proof.ranks]
     for master in (attempt.master for attempt in measurements.rendezvous[-1:]):
         if cluster.failed(master, "net.rendezvous") or (job.master_addr and master not in hosts):
             return []  # no master, no job
-    if cluster.smoke_backend and job.selects("smoke.allreduce"):
-        proofs = [each for each in measurements.rounds if each.purpose == "whole" and each.passed]
-        hosts = [host for host in hosts if proofs and host in proofs[-1].ranks]
-    return hosts[: job.need]
+        if job.master_addr and job.need and hosts.index(master) >= job.need:
+            hosts.insert(job.need - 1, hosts.pop(hosts.index(master)))
+    return hosts

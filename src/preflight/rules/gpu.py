@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from preflight.agent.records.gpu import NvmlCode, NvmlError
 from preflight.rules.check import cluster_check, for_each, node_check
 from preflight.rules.each_gpu import named, reset_advice
-from preflight.rules.findings import JOB, NODE, Finding, Unknown, fail, passed, warn
+from preflight.rules.findings import JOB, NODE, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.view import HIDDEN_CODES, Cluster, Node, majority
 from preflight.rules.wording import count
 
@@ -26,7 +26,10 @@ def driver(node: Node) -> Iterator[Finding]:
         summary = f"NVML {trouble.kind} at {nvml.unfinished}: {trouble.detail}"
         yield fail(NODE, summary, "drain and reboot the node; its kernel log may have an Xid")
     elif nvml.error:
-        yield _no_driver(node, nvml.error)
+        finding = _no_driver(node, nvml.error)
+        if finding.blame is JOB and node.cluster.backend != "nccl":
+            raise Skip("no GPU is at hand, and a Gloo job needs none")
+        yield finding
     else:
         yield passed(f"driver {nvml.driver}")
 
@@ -64,6 +67,8 @@ def gpu_count(cluster: Cluster) -> Iterator[Finding]:
         gpus, expected = node.gpus, node.expected_gpus
         has = f"NVML lists {count(len(gpus), 'GPU')}"
         peers = usual.get(gpus[0].name) if gpus else None
+        if node.confined and not gpus and not expected and cluster.backend != "nccl":
+            raise Skip("no GPU is at hand, and a Gloo job needs none")
         if node.confined and len(gpus) < (expected or 1):
             yield fail(JOB, f"{has} in this container or cgroup; the job needs {expected or 1}", _GIVE_GPUS)
         elif not node.confined and len(node.bus_ids) > len(gpus):

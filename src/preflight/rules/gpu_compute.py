@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from preflight.rules.check import cluster_check, for_each
 from preflight.rules.each_gpu import named
-from preflight.rules.findings import NODE, Finding, Skip, fail, passed, warn
-from preflight.rules.gpu_mapping import torch_for_gpus
+from preflight.rules.findings import NODE, Finding, fail, passed, warn
+from preflight.rules.gpu_mapping import took_no_part, torch_for_gpus
 from preflight.rules.view import MEASUREMENTS_TO_ACCUSE, MIN_TO_COMPARE, Cluster, Node
 
 
@@ -47,7 +47,7 @@ def compute(cluster: Cluster) -> Iterator[Finding]:
         torch_for_gpus(node)
         node.moot_after("gpu.cuda")
         if not (times := _times(node)):
-            raise Skip("the node took no part in the all-reduce")
+            raise took_no_part(node)
         wrong = {rank.local_rank for ranks in node.rounds for rank in ranks if rank.work_correct is False}
         for index in sorted(times):
             gpu = node.visibility.devices[index].gpu

@@ -119,7 +119,13 @@ def starts_cuda(node: Node) -> Iterator[Finding]:
     elif len({rank.local_rank for rank in started if rank.work_seconds is not None}) >= node.ranks:
         yield passed(f"torch {torch.version} starts CUDA {torch.cuda}")
     else:
-        raise Skip("the node took no part in the all-reduce")
+        raise took_no_part(node)
+
+
+def took_no_part(node: Node) -> Exception:
+    if node.cluster.measurements.timed_out:
+        return Unknown(node.cluster.missing("the GPU"))
+    return Skip("the node took no part in the all-reduce")
 
 
 def torch_for_gpus(node: Node) -> Torch:
@@ -137,6 +143,12 @@ def _cuda_failure(node: Node, torch: Torch, rank: Rank) -> Finding:
     said = rank.trouble.detail.partition("\n")[0]
     summary = f"CUDA does not start on device {rank.local_rank}: {said}"
     if rank.trouble.kind == "hung":
+        if not any(each.work_seconds for round_ in node.cluster.measurements.rounds for each in round_.all_ranks):
+            return fail(
+                JOB,
+                summary,
+                "it started on no GPU: look for a slow file system, or a torch that must compile its kernels",
+            )
         return fail(NODE, summary, "drain and reboot the node; its kernel log may have an Xid")
     for pattern, blame, fix in _CUDA_ERRORS:
         if re.search(pattern, rank.trouble.detail):

@@ -7,8 +7,8 @@ from preflight.agent.records.network import Address
 from preflight.facts import Connection
 from preflight.rules.check import cluster_check
 from preflight.rules.culprits import Telling, tell
-from preflight.rules.findings import LINK, NODE, Finding, Skip, fail, passed, skip, unknown
-from preflight.rules.models.attribution import attribute
+from preflight.rules.findings import JOB, LINK, NODE, Finding, Skip, fail, passed, skip, unknown
+from preflight.rules.models.attribution import attribute, first_pairs
 from preflight.rules.net_choice import advertises_loopback
 from preflight.rules.routes import Routes
 from preflight.rules.view import Cluster
@@ -46,12 +46,17 @@ def in_play(routes: Routes) -> tuple[dict[str, Address], list[Finding]]:
     return addresses, others
 
 
-def _untried(routes: Routes, addresses: dict[str, Address], tried: set[str]) -> Iterator[Finding]:
-    if missed := [host for host in addresses if host not in tried]:
-        yield unknown(routes.cluster.missing("the path"), hosts=missed)
+def _untried(routes: Routes, addresses: dict[str, Address]) -> Iterator[Finding]:
+    results = routes.results(addresses)
+    missed = set(addresses) - {host for ends in results for host in ends}
+    if routes.cluster.measurements.timed_out:  # a pair that fails is the last to have its result
+        planned = (ends for ends in first_pairs(list(routes.addresses)) if addresses.keys() >= set(ends))
+        missed |= {host for ends in planned if ends not in results for host in ends}
+    if missed:
+        yield unknown(routes.cluster.missing("the path"), hosts=list(missed))
 
 
-@cluster_check("net.route", "Do real connections work between the nodes, in both directions?", NODE, LINK)
+@cluster_check("net.route", "Do real connections work between the nodes, in both directions?", NODE, LINK, JOB)
 def route(cluster: Cluster) -> Iterator[Finding]:
     """TCP to ephemeral ports on the addresses that the job would use, making sure that the right peer answered.
     All pairs up to 64 nodes; above that about 12 peers per node, and more around any failure. A node is blamed only
@@ -61,6 +66,7 @@ def route(cluster: Cluster) -> Iterator[Finding]:
     yield from others
     results = routes.results(addresses)
     inbound, outbound = _by_host(routes, addresses)
+    in_use = {addresses[host].interface for ends, worked in results.items() if worked for host in ends}
 
     def of_host(host: str) -> Finding:
         address, ports = addresses[host], cluster.all_nodes[host].network.ephemeral_ports
@@ -68,6 +74,12 @@ def route(cluster: Cluster) -> Iterator[Finding]:
         failed = [each for each in inbound[host] + outbound[host] if each.outcome != "ok"]
         evidence = {"connections": tally([each.outcome for each in failed])}
         peers = count(len(inbound[host]), "peer")
+        better = in_use.intersection(
+            each.interface for each in cluster.all_nodes[host].network.addresses if each.running
+        )
+        if better and address.interface not in in_use:
+            summary = f"is not reached {on}, while its peers use {', '.join(sorted(better))}"
+            return fail(JOB, summary, f"set {routes.variable} to the peers' interface", evidence=evidence)
         if all(each.target == host for each in failed):
             fix = f"open the ephemeral ports {ports} in the node's firewall"
             return fail(NODE, f"accepts no connection {on} from any of {peers}", fix, evidence=evidence)
@@ -81,7 +93,7 @@ def route(cluster: Cluster) -> Iterator[Finding]:
             finding.evidence["works meanwhile"] = f"{routes.variable}={best.value}"
             finding.suggested_env = {routes.variable: best.value}
         yield finding
-    yield from _untried(routes, addresses, {host for ends in results for host in ends})
+    yield from _untried(routes, addresses)
     possible = len(addresses) * (len(addresses) - 1) // 2
     working = sum(results.values())
     covered = "" if len(results) == possible else f" ({len(results)} tried)"
@@ -124,5 +136,5 @@ def mtu(cluster: Cluster) -> Iterator[Finding]:
     connected = {host for ends in routes.results(addresses) for host in ends}
     if cut_off := [host for host in addresses if host in connected and host not in tried]:
         yield skip("no connection to send them on", hosts=cut_off)
-    yield from _untried(routes, addresses, connected)
+    yield from _untried(routes, addresses)
     yield passed("full-size packets arrive")

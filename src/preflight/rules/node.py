@@ -6,7 +6,8 @@ from preflight.rules.check import node_check
 from preflight.rules.findings import JOB, NODE, Finding, Skip, Unknown, fail, passed, warn
 from preflight.rules.view import Node
 
-_LOGIN_FAULTS = {
+_NAME_A_PYTHON = "name the job's interpreter with --python, or load it with --setup"
+_FAULTS = {
     "name": (JOB, "unknown host", "correct the name, or add it to DNS, /etc/hosts or your ssh configuration"),
     "refused": (NODE, "connection refused", "start sshd on the node, or give its port as HOST:PORT"),
     "timeout": (NODE, "no answer", "check the node's power, network and console"),
@@ -16,9 +17,6 @@ _LOGIN_FAULTS = {
     "jump": (JOB, "no way through the jump host", "check that plain ssh gets through it"),
     "absent": (JOB, "never arrived", "check that it was scheduled and runs preflight too; --peer-timeout waits longer"),
     "login": (JOB, "cannot log in", "run the same login by hand to see why"),
-}
-_NAME_A_PYTHON = "name the job's interpreter with --python, or load it with --setup"
-_AGENT_FAULTS = {
     "setup": (JOB, "--setup failed", "correct the --setup command; it runs in a login shell"),
     "no-python": (JOB, "no Python to run", _NAME_A_PYTHON),
     "old-python": (JOB, "Python is older than 3.8", _NAME_A_PYTHON),
@@ -37,7 +35,7 @@ def reachable(node: Node) -> Iterator[Finding]:
     if facts.reached:
         yield passed("this machine" if facts.transport == "local" else f"reached by {facts.transport}")
     elif facts.failure:
-        blame, what, fix = _LOGIN_FAULTS.get(facts.failure.kind) or _AGENT_FAULTS[facts.failure.kind]
+        blame, what, fix = _FAULTS[facts.failure.kind]
         yield fail(blame, f"{what}: {facts.failure.detail}", facts.failure.fix or fix)
     else:
         raise Unknown(node.cluster.missing("the login"))
@@ -51,7 +49,13 @@ def agent(node: Node) -> Iterator[Finding]:
     if facts.failure and not facts.reached:
         raise Skip("moot after node.reachable")
     if facts.failure:
-        blame, what, fix = _AGENT_FAULTS[facts.failure.kind]
+        blame, what, fix = _FAULTS[facts.failure.kind]
+        if blame is NODE and node.cluster.lost_everyone:
+            blame, what, fix = (
+                JOB,
+                "contact was lost with every node",
+                "check this machine's network, or the allocation",
+            )
         yield fail(blame, f"{what}: {facts.failure.detail}", fix)
         return
     context = node.context

@@ -58,7 +58,7 @@ def _why_missing(node: Node, verbs: Verbs, missing: list[str]) -> tuple[Blame, s
     return JOB, f"verbs cannot open {', '.join(missing)}", fix
 
 
-@cluster_check("rdma.ports", "Are the ports that count active and at full rate?", NODE, LINK)
+@cluster_check("rdma.ports", "Are the ports that count active and at full rate?", NODE, LINK, JOB)
 def ports(cluster: Cluster) -> Iterator[Finding]:
     """NCCL silently drops a port that is down. One counts if NCCL_IB_HCA names it or the profile expects it (a
     failure), or most peers have it up (a warning). Uncabled and storage ports are ignored."""
@@ -85,7 +85,14 @@ def ports(cluster: Cluster) -> Iterator[Finding]:
             named = named and (not sibling_up or any(item.port == port.number for item in wanted.items))
             if port.state is None and named:
                 raise Unknown(f"the state of {each.name} cannot be read")
-            if not each.active and (named or each.name in usually_up):
+            if named and len(rates[each.name]) > 1 and set(rates[each.name]) == {None} and port.state != "INIT":
+                yield fail(
+                    JOB,
+                    f"NCCL_IB_HCA names {each.name}, which is down on every node",
+                    "take it off the list",
+                    device=each.name,
+                )
+            elif not each.active and (named or each.name in usually_up):
                 yield _down(each, "NCCL_IB_HCA names it" if named else None)
             elif each.active and usual and port.gigabits and port.gigabits < usual:
                 summary = f"{each.name} runs at {port.gigabits:g} Gb/s, and at {usual:g} on most peers"

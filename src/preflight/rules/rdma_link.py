@@ -97,6 +97,10 @@ def link(cluster: Cluster) -> Iterator[Finding]:
         ports = [port for port in fabric.dead_ports(host) if port in fabric.matter[host]] or sorted(fabric.matter[host])
         summary = f"RDMA gets nowhere from {', '.join(ports)}, although ACTIVE: {fabric.why(host, ports)}"
         fix = "check its cable and switch port; for RoCE also its address, its MTU, and that UDP port 4791 is open"
+        if setting := next(
+            (each for each in cluster.problems(host) if each.check == "rdma.gid" and each.blame is JOB), None
+        ):
+            return fail(JOB, summary, setting.fix or fix, device=ports[0])
         return fail(NODE, summary, fix, device=ports[0])
 
     failing: dict[str, set[str]] = defaultdict(set)

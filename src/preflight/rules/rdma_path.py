@@ -22,7 +22,7 @@ _STUCK_AT = {"link_downed": 255, "link_error_recovery": 255, "local_link_integri
 
 def ports_that_matter(node: Node) -> list[AdapterPort]:
     """Those that the job names, or else those nearest its GPUs; of equally near ones, NCCL takes the fastest."""
-    ports = node.rdma_ports
+    ports = node.open_rdma_ports or node.rdma_ports
     named = node.env.get("NCCL_IB_HCA", "").removeprefix("=")
     if any(
         item.partition(":")[0] == each.adapter.name for item in named.split(",") for each in ports if named[:1] != "^"

@@ -38,8 +38,10 @@ def culprit(round_: Round) -> str | None:
 
 
 def _own_fault(rank: Rank) -> bool:
-    if rank.trouble and (rank.trouble.kind == "crashed" or rank.stage in ("import", "cuda")):
+    if rank.trouble and rank.stage in ("import", "cuda"):
         return True
+    if rank.trouble and rank.trouble.kind == "crashed":
+        return "signal 6 " not in rank.trouble.detail  # torch aborts whichever rank sees a network error
     return rank.wrong is not None
 
 
@@ -75,3 +77,9 @@ def bandwidths(round_: Round) -> list[tuple[int, float, float]]:
     factor = 2 * (len(ranks) - 1) / len(ranks) if ranks else 0
     rates = [(timing.size, timing.size / timing.seconds / 1e9) for timing in ranks[0].timings] if ranks else []
     return [(size, algbw, algbw * factor) for size, algbw in rates]
+
+
+def proof(rounds: list[Round]) -> Round | None:
+    """The last round over all fit nodes, if it passed. A later failure undoes an earlier pass."""
+    last = next((each for each in reversed(rounds) if each.purpose == "whole"), None)
+    return last if last and last.passed else None

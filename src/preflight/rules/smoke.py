@@ -20,8 +20,10 @@ from preflight.rules.wording import count
 _ROWS = 8
 _NOT_THE_NODES_FAULT = re.compile(
     "out of memory|Too many open files|shared memory|Duplicate GPU|same GPU|Cannot allocate|invalid device ordinal"
-    "|Resource temporarily unavailable|Unable to find address|no socket interface"
+    "|Resource temporarily unavailable|Unable to find address|no socket interface|signal 9 "
+    "|busy or unavailable|no kernel image|No CUDA GPUs|driver on your system is too old"
 )
+_CHECK_THE_JOB = "check the job's torch, variables and limits, and who else uses the node"
 
 
 def need_smoke(cluster: Cluster) -> None:
@@ -50,6 +52,8 @@ def absent(node: Node) -> Iterator[Finding]:
         return
     if cluster.measurements.timed_out:
         raise Unknown(cluster.missing("the all-reduce"))
+    if node.rounds and not cluster.job.selects("smoke.allreduce"):
+        raise Unknown("it fails an all-reduce, and smoke.allreduce is left out")
     yield skip("took no part in an all-reduce that passed")
 
 
@@ -110,7 +114,9 @@ def _culprits(cluster: Cluster, counted: list[Round], failed: list[Round]) -> It
             smallest.setdefault(host, each)
 
     def of_host(host: str) -> Finding:
-        summary = f"fails with every proven partner, though it passes alone: {_story(smallest[host], host)}"
+        summary = f"passes alone, but not with others: {_story(smallest[host], host)}"
+        if _lacks_resources(smallest[host], host):
+            return fail(JOB, summary, _CHECK_THE_JOB)
         return fail(NODE, summary, "drain the node, and check its network adapters, firewall and kernel log")
 
     findings = [
@@ -119,8 +125,7 @@ def _culprits(cluster: Cluster, counted: list[Round], failed: list[Round]) -> It
     found = Attribution(diagnosis.fail_in_company, diagnosis.bad_links, undecided=diagnosis.undecided)
     fix = "check the fabric and the firewalls between them, and the job's network settings"
     findings += tell(found, Telling("collective", of_host, lambda _: failed[0].backend, fix))
-    whole = [each for each in counted if each.purpose == "whole"]
-    proof = next((each for each in reversed(whole) if each.passed), None)
+    proof = rounds.proof(counted)
     accused = {host for finding in findings for host in finding.hosts}
     if left_out := [host for host in hosts if host not in accused and not (proof and host in proof.ranks)]:
         if not (proof and cluster.job.need and len(proof.ranks) >= cluster.job.need):
@@ -150,19 +155,17 @@ def _fails_alone(node: Node, alone: Round, counted: list[Round], diagnosis: Diag
     summary = f"fails even alone{', narrowed to ' + ', '.join(guilty) if guilty else ''}: {story}"
     # Where every node fails the same way, the job is what they have in common.
     hardware = not diagnosis.nobody_passes or (guilty and alone.backend == "nccl" and len(diagnosis.members) == 1)
-    if hardware and not _lacks_resources(alone):
+    if hardware and not _lacks_resources(alone, node.name):
         return fail(NODE, summary, "drain the node, and read its kernel log", hosts=[node.name])
-    return fail(
-        JOB, summary, "check the job's torch, variables and limits, and who else uses the node", hosts=[node.name]
-    )
+    return fail(JOB, summary, _CHECK_THE_JOB, hosts=[node.name])
 
 
-def _lacks_resources(round_: Round) -> bool:
+def _lacks_resources(round_: Round, host: str) -> bool:
     """Errors that another user, or other settings, would not meet."""
-    said = " ".join(
-        text for rank in round_.all_ranks for text in (rank.trouble.detail if rank.trouble else "", *rank.warnings)
-    )
-    return _NOT_THE_NODES_FAULT.search(said) is not None
+    said = [round_.errors.get(host, "")]
+    for rank in round_.ranks[host]:
+        said += [rank.trouble.detail if rank.trouble else "", *rank.warnings, *rank.output]
+    return _NOT_THE_NODES_FAULT.search(" ".join(said)) is not None
 
 
 def _story(round_: Round, host: str | None = None) -> str:

@@ -77,6 +77,11 @@ class Cluster:
         """By identity, the first node that was given for each machine."""
         return {node.facts.context.identity: node for node in reversed(self.nodes) if node.facts.context}
 
+    @cached_property
+    def lost_everyone(self) -> bool:
+        """Then the fault is more likely on the way to them."""
+        return not self.nodes and sum(node.facts.started for node in self.all_nodes.values()) > 1
+
     def need_nccl(self) -> None:
         if self.backend != "nccl":
             raise Skip("the job does not use NCCL")
@@ -198,8 +203,9 @@ class Node:
         bus, context, nvml = self.facts.gpu_bus, self.facts.context, self.facts.nvml
         if (bus and (bus.denied_devices or bus.runtime_selects)) or (nvml and len(self.own_gpus) < len(nvml.gpus)):
             return True
+        # A GPU that has fallen off the bus keeps its device file, and one that a container wasn't given has none.
         driven = sum(gpu.driver == "nvidia" for gpu in bus.gpus) if bus else 0
-        return bool(context and (context.container or context.slurm_job)) and driven > len(self.own_gpus)
+        return bool(bus and context and context.container and driven > max(bus.device_files, len(self.own_gpus)))
 
     def need_nvidia(self) -> None:
         if self.cluster.backend != "nccl" and not self.has_nvidia:
@@ -211,6 +217,8 @@ class Node:
         self.need_nvidia()
         self.moot_after("gpu.driver")
         nvml = self.need(self.facts.nvml, "nvml")
+        if nvml.error and self.cluster.backend != "nccl":
+            raise Skip("no GPU is at hand, and a Gloo job needs none")
         if nvml.error or nvml.unfinished:
             raise Unknown("NVML did not answer")
         return self.own_gpus

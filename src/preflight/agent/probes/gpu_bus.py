@@ -38,6 +38,7 @@ def read() -> Iterator[GpuBus]:
         module_loaded=version is not None or os.path.exists("/sys/module/nvidia"),
         # access() consults the device cgroup too, and unlike open() it doesn't wake the GPU.
         denied_devices=[node for node in nodes if not os.access(node, os.R_OK | os.W_OK)],
+        device_files=len(nodes),
         runtime_selects=os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all",
         open_module="Open Kernel Module" in version if version else None,
         peer_memory=[name for name, path in _PEER_MEMORY_MARKS.items() if os.path.exists(path)],

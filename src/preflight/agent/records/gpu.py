@@ -109,6 +109,7 @@ class GpuBus(Record):
     gpus: list[PciGpu]
     module_loaded: bool
     denied_devices: list[str]  # /dev/nvidiaN that exist, but that this process may not open
+    device_files: int = 0  # how many /dev/nvidiaN there are
     runtime_selects: bool = False  # the container runtime was asked for only some
     open_module: bool | None = None  # NVIDIA's open kernel module, which DMA-BUF needs
     peer_memory: list[str] = field(default_factory=list)  # the marks in /sys by which NCCL knows peermem

@@ -93,7 +93,10 @@ def _srun(words: list[str], env: dict[str, str]) -> Launch:
     options, command = split_options(words, _SRUN_BARE, letters=True)
     launch = read_launch(command, env)
     if launch.launcher not in ("torchrun", "deepspeed"):
-        launch.ranks, launch.master_port = 1, None if "MASTER_PORT" in env else ANY_PORT
+        launch.ranks = 1 if launch.python else None
+        launch.master_port = None if "MASTER_PORT" in env else ANY_PORT
+        if not launch.python:
+            launch.notes.append("what srun starts is no launcher that preflight can read; taking a rank for each GPU")
     launch.launcher, launch.peers, launch.hosts = "srun", None, []
     launch.srun_options = [word for each in options if each.name not in _SRUN_OUTPUT for word in each.words]
     launch.srun_context = [word for each in options if "container" in each.name for word in each.words]

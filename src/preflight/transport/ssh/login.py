@@ -43,7 +43,8 @@ class Logins:
         self._proxies: list[subprocess.Popen[bytes]] = []
 
     def log_in(self, host: Host) -> fabric.Connection:
-        return self._log_in(resolve(host, self._access, self._access.jump), ())
+        jump = self._access.jump
+        return self._log_in(resolve(host, self._access, None if jump == host.label else jump), ())
 
     def close(self) -> None:
         for gateway in reversed(list(self._gateways.values())):
