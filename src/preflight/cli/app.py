@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli import check, checks, show
+from preflight.cli import check, checks, explain, show
 from preflight.cli.output import complain
 from preflight.job.inputs import UsageError
 from preflight.report.model import ExitCode
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(epilog="Example: preflight check 'gpu[01-16]' --setup 'conda activate train'")(check.check)
+app.command(epilog="Example: preflight explain slurm-4242.out")(explain.explain)
 app.command(epilog="Example: preflight show report.json --verbose")(show.show)
 app.command(epilog="Example: preflight checks net.ifname")(checks.checks)
 

@@ -1,0 +1,123 @@
+"""Telling the cause from its echoes. Nothing here does I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+
+from preflight.explain import exceptions
+from preflight.explain.advice import ADVICE
+from preflight.explain.model import Cause, Explanation
+from preflight.explain.notes import Notes
+from preflight.explain.signs import Clue, Weight
+from preflight.explain.watchdog import Verdict
+
+_MAX_EVIDENCE = 5
+_LINES_TO_DIE_IN = 5_000  # a job that prints this much more has survived its exception
+
+
+def explain_lines(lines: Iterable[str]) -> Explanation:
+    """Of one log, whose lines may keep their ends."""
+    return explain_logs([("-", (line.removesuffix("\n").encode(errors="replace") + b"\n" for line in lines))])
+
+
+def explain_logs(logs: Iterable[tuple[str, Iterable[bytes]]]) -> Explanation:
+    """Of one job's logs, each a name and its bytes in chunks of any size."""
+    notes = Notes()
+    for name, chunks in logs:
+        notes.read(name, chunks)
+    clues = [*_without_aftermath(notes.clues), *notes.setting.clues()]
+    deciding = _deciding(clues)
+    verdict = _verdict(deciding, notes)
+    # A hint counts only as the reason for what happened, and never against a clear finding in the collectives.
+    reasons = [clue for clue in clues if verdict.cause in clue.sign.explains and not verdict.certain]
+    if reasons:
+        reason = max(reasons, key=lambda clue: clue.sign.weight).sign.cause
+        symptom = verdict.evidence[:1]
+        deciding = [clue for clue in reasons if clue.sign.cause == reason]
+        verdict = _verdict(deciding, notes)
+        verdict.evidence = verdict.evidence[: _MAX_EVIDENCE - 1] + symptom
+
+    advice = ADVICE[verdict.cause]
+    stated = bool(deciding) and not all(clue.sign.likely for clue in deciding)
+    others: list[Cause] = [clue.sign.cause for clue in clues if clue.sign.weight >= Weight.NETWORK]
+    return Explanation(
+        cause=verdict.cause,
+        blame=(deciding and deciding[0].sign.blame) or advice.blame,
+        confidence="certain" if verdict.certain or stated else "likely",
+        summary=verdict.summary or advice.summary,
+        ranks=verdict.ranks,
+        hosts=_culprit_hosts(deciding, verdict.ranks, notes),
+        evidence=list({(each.file, each.line): each for each in verdict.evidence}.values())[:_MAX_EVIDENCE],
+        fix=advice.fix,
+        checks=list(advice.checks),
+        also=[cause for cause in dict.fromkeys(others) if cause != verdict.cause],
+        collectives=notes.watchdogs.table(),
+    )
+
+
+def _without_aftermath(clues: list[Clue]) -> Iterator[Clue]:
+    """Drops what happens to a process that has already failed: wrappers' exceptions, the launcher's signals."""
+    failures: dict[str, dict[tuple[int | None, Weight], Clue]] = defaultdict(dict)  # in each file, the first of a kind
+    for clue, following in zip_longest(clues, clues[1:]):
+        earlier = failures[clue.evidence.file]
+        if _was_survived(clue, following) or _follows_from(clue, earlier.values()):
+            continue
+        if Weight.FAILURE <= clue.sign.weight <= Weight.NETWORK and clue.sign.cause != "killed":
+            earlier.setdefault((clue.speaker.rank, clue.sign.weight), clue)
+        yield clue
+
+
+def _was_survived(clue: Clue, following: Clue | None) -> bool:
+    if clue.sign is not exceptions.RAISED or following is None or following.evidence.file != clue.evidence.file:
+        return False
+    return following.evidence.line > clue.evidence.line + _LINES_TO_DIE_IN
+
+
+def _follows_from(clue: Clue, failures: Iterable[Clue]) -> bool:
+    if clue.sign.weight not in (Weight.VAGUE, Weight.CRASH):
+        return False
+    # A rank that is killed makes its peers fail at once, often before the launcher reports it.
+    least = Weight.FAILURE if clue.sign is exceptions.RAISED or clue.sign.weight is Weight.VAGUE else Weight.WAITING
+    rank = clue.speaker.rank
+    return any(
+        failure.sign.weight >= least
+        and failure.sign.cause != clue.sign.cause
+        and failure.evidence.line < clue.evidence.line
+        and (rank is None or failure.speaker.rank in (None, rank))
+        for failure in failures
+    )
+
+
+def _deciding(clues: list[Clue]) -> list[Clue]:
+    """The heaviest clue, and the others of its cause and weight."""
+    first = max(clues, key=lambda clue: clue.sign.weight, default=None)
+    if first is None or first.sign.weight is Weight.HINT:
+        return []
+    return [clue for clue in clues if (clue.sign.cause, clue.sign.weight) == (first.sign.cause, first.sign.weight)]
+
+
+def _verdict(deciding: list[Clue], notes: Notes) -> Verdict:
+    if not deciding:
+        return Verdict("none")
+    cause = deciding[0].sign.cause
+    evidence = [clue.evidence for clue in deciding]
+    if cause == "timeout":
+        verdict = notes.watchdogs.verdict(notes.setting.world_size)
+        verdict.evidence = verdict.evidence or evidence
+        return verdict
+    ranks = {rank for clue in deciding for rank in clue.ranks}
+    for speaker in (clue.speaker for clue in deciding if clue.sign.own_fault):
+        if speaker.rank is not None:
+            ranks.add(speaker.rank)
+        elif speaker.task is not None and not notes.setting.under_torchrun:
+            ranks.add(speaker.task)
+    # Older torch prints no rank, but torchrun reports the one that failed.
+    if not ranks and deciding[0].sign.own_fault and ADVICE[cause].blame == "application":
+        reported = notes.setting.failed_ranks
+        ranks = reported if len(reported) == 1 else set()
+    return Verdict(cause, ranks=sorted(ranks), evidence=evidence)
+
+
+def _culprit_hosts(deciding: list[Clue], ranks: list[int], notes: Notes) -> list[str]:
+    hosts = {clue.host or (clue.speaker.host if clue.sign.own_fault else None) for clue in deciding}
+    return sorted(filter(None, hosts | {notes.setting.host_of_rank.get(rank) for rank in ranks}))

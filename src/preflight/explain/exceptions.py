@@ -1,0 +1,36 @@
+"""Telling the program's own Python exceptions from those that only pass another failure on."""
+
+import re
+
+from preflight.explain.signs import Sign, Weight
+
+CUES = ("error", "exception", "stopiteration")
+RAISED = Sign("application", Weight.CRASH, own_fault=True, likely=True)
+PASSED_ON = Sign("unknown", Weight.ECHO)
+
+# A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
+_EXCEPTION = re.compile(
+    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ )(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
+    r"|StopIteration))(?:: (?P<message>.{0,400})|:?$)"
+)
+_NOT_RAISED = re.compile(r"warn|\binfo\b|\bdebug\b|\bexcept\b|\braise\b|ignor|retry|^\W{0,3}W\d{3,4} ", re.IGNORECASE)
+_WRAPPERS = re.compile(
+    r"ChildFailed|Process(?:Raised|Exited)|CalledProcess|Signal|Dist(?:Backend|Network|Store)|Rendezvous|Horovod|Ray"
+    r"|Actor|Engine\w{0,20}Error|Connection|BrokenP|EOF|Timeout|Cancelled|gloo|Remote|Worker|TrainingFailed"
+)
+_NOT_THE_PROGRAM = re.compile(
+    r"nccl|gloo|c10d|cuda (?:error|unknown|driver)|socket|connect|timed? ?out|broken pipe|exited unexpectedly|killed by"
+    r"|(?:engine|worker|server|process|job)\w{0,8} .{0,30}(?:fail|died|dead|exit)|failed to recv|Stop_waiting|\[Rank \d",
+    re.IGNORECASE,
+)
+_PLAIN_BUGS = re.compile(r"(?:Key|Index|Type|Attribute|Name|ZeroDivision|ModuleNotFound|FileNotFound)Error")
+
+
+def find_exception(text: str) -> tuple[Sign, int] | None:
+    """What the line's exception is a sign of, and where it starts."""
+    found = _EXCEPTION.search(text)
+    if not found or _NOT_RAISED.search(text, max(0, found.start() - 200), found.start("name")):
+        return None
+    name, message = found["name"], found["message"] or ""
+    passed_on = not _PLAIN_BUGS.fullmatch(name) and (_WRAPPERS.search(name) or _NOT_THE_PROGRAM.search(message))
+    return PASSED_ON if passed_on else RAISED, found.start("name")

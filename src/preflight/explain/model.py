@@ -1,0 +1,55 @@
+"""The answer. Its JSON is a public contract."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+Cause = Literal[
+    "duplicate-gpu", "invalid-device", "gpu-isolation", "mig", "gpu-busy",
+    "driver", "fabric-manager", "gpu-lost", "gpu-ecc", "nvlink", "acs",
+    "no-interface", "wrong-interface", "hostname", "unreachable", "port-in-use", "rendezvous", "ssh",
+    "rdma-memory", "rdma-connect", "rdma-link", "rdma-fallback", "efa", "mpi-fork",
+    "shm", "open-files", "killed", "version-mismatch",
+    "desync", "stalled-rank", "gpu-oom", "application",
+    "timeout", "unknown", "none",
+]  # fmt: skip
+Blame = Literal["node", "link", "job", "application", "unknown"]
+
+
+class Evidence(Struct, frozen=True):
+    file: str
+    line: int
+    text: str
+
+
+class Waiters(Struct):
+    """Ranks of one process group that the watchdog found in the same collective."""
+
+    ranks: list[int]
+    group: str | None
+    sequence: int | None
+    operation: str | None
+    elements: int | None
+
+
+class Explanation(Struct, kw_only=True):
+    schema: int = 1
+    cause: Cause
+    blame: Blame
+    confidence: Literal["certain", "likely"]
+    summary: str
+    ranks: list[int]  # the culprits, never those that complained
+    hosts: list[str]
+    evidence: list[Evidence]
+    fix: str
+    checks: list[str]  # those that would have caught it before the launch
+    also: list[Cause]  # other causes that the log shows
+    collectives: list[Waiters]
+
+    @property
+    def found_cause(self) -> bool:
+        return self.cause not in ("unknown", "none")
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode() + "\n"

@@ -1,0 +1,100 @@
+"""Reading logs into clues, in bounded memory."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from preflight.explain import exceptions, setting, watchdog
+from preflight.explain.cleaning import clean, continuation
+from preflight.explain.model import Evidence
+from preflight.explain.sieve import Sieve
+from preflight.explain.signs import Clue, Sign, Weight, Wording
+from preflight.explain.speaker import Speaker, rank_in_name, speaker_at
+from preflight.explain.wordings import SIGNS
+
+# How many lines of one shape are read from a file. More of the same can only add culprits.
+_READINGS_IF_BLANK = 50
+_READINGS_IF_CLUE = 2_000
+_READINGS_IF_ROLL_CALL = 40_000  # where the rank that is missing matters
+_CLUES_PER_SIGN = 2_000
+_MATCHES_PER_LINE = 256
+_QUOTE_LENGTH = 400
+
+
+class Notes:
+    def __init__(self) -> None:
+        self.clues: list[Clue] = []  # in the order of the logs
+        self.setting = setting.Setting()
+        self.watchdogs = watchdog.Watchdogs()
+        self._known: set[tuple[Sign, str, Speaker, tuple[int, ...], str | None]] = set()
+        self._counts: Counter[Sign] = Counter()
+        self._by_cue: dict[str, list[tuple[Wording, Sign | None]]] = defaultdict(list)
+        for wording in setting.WORDINGS:
+            self._by_cue[wording.cue].append((wording, None))
+        for sign in SIGNS:
+            for wording in sign.wordings:
+                self._by_cue[wording.cue].append((wording, sign))
+        self._sieve = Sieve([*self._by_cue, *watchdog.CUES, *exceptions.CUES])
+
+    def read(self, file: str, chunks: Iterable[bytes]) -> None:
+        self._sieve.sift(chunks, partial(self._read_line, file, rank_in_name(file)))
+
+    def _read_line(self, file: str, file_rank: int | None, number: int, raw: bytes, following: list[bytes]) -> int:
+        line = clean(raw)
+        text = line + continuation(line, following)
+        lowered = line.lower()
+
+        def locate(position: int) -> tuple[Speaker, Evidence]:
+            speaker = speaker_at(text, position)
+            if speaker.rank is None:
+                speaker = replace(speaker, rank=file_rank)
+            self.setting.place(speaker)
+            return speaker, Evidence(file, number, _quote(line, position))
+
+        worth, explained = _READINGS_IF_BLANK, False
+        for wording, sign, found in self._matches(text, lowered):
+            speaker, evidence = locate(found.start())
+            if sign is None:
+                self.setting.note(wording, found, speaker, evidence)
+                worth = max(worth, _READINGS_IF_ROLL_CALL if wording is setting.MEMBER else _READINGS_IF_CLUE)
+                continue
+            if found[0].startswith("exitcode  :"):
+                speaker = self.setting.reported
+            named = found.groupdict()
+            ranks = tuple(map(int, re.findall(r"\d{1,7}", named.get("ranks") or "")))
+            self._add(Clue(sign, evidence, speaker, ranks, named.get("host")))
+            worth = max(worth, _READINGS_IF_CLUE)
+            explained |= sign.weight > Weight.ECHO
+        if not explained and (raised := exceptions.find_exception(line)):
+            speaker, evidence = locate(raised[1])
+            self._add(Clue(raised[0], evidence, speaker))
+            worth = max(worth, _READINGS_IF_CLUE)
+        if any(cue in lowered for cue in watchdog.CUES) and self.watchdogs.read(text, len(line), locate):
+            return _READINGS_IF_ROLL_CALL
+        return worth
+
+    def _matches(self, text: str, lowered_line: str) -> Iterator[tuple[Wording, Sign | None, re.Match[str]]]:
+        for cue in filter(lowered_line.__contains__, self._by_cue):
+            for wording, sign in self._by_cue[cue]:
+                for _, found in zip(range(_MATCHES_PER_LINE), wording.pattern.finditer(text), strict=False):
+                    start = found.start()
+                    around = text[max(0, start - 200) : min(found.end() + 200, max(found.end(), len(lowered_line)))]
+                    excused = sign and sign.unless and re.search(sign.unless, around, re.IGNORECASE)
+                    if start < len(lowered_line) and not excused:
+                        yield wording, sign, found
+
+    def _add(self, clue: Clue) -> None:
+        key = clue.sign, clue.evidence.file, clue.speaker, clue.ranks, clue.host
+        if key not in self._known and self._counts[clue.sign] < _CLUES_PER_SIGN:
+            self._known.add(key)
+            self._counts[clue.sign] += 1
+            self.clues.append(clue)
+
+
+def _quote(line: str, position: int) -> str:
+    """The part of a line around a match, without the progress bars drawn before it."""
+    start = max(0, position - _QUOTE_LENGTH // 2) if len(line) > _QUOTE_LENGTH else 0
+    start = max(start, line.rfind("\r", start, position) + 1)
+    return line[start : start + _QUOTE_LENGTH].partition("\r")[0].strip()

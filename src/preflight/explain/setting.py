@@ -1,0 +1,95 @@
+"""What healthy lines tell of the job, and the faults that show only when those lines are compared."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from preflight.explain.model import Evidence
+from preflight.explain.signs import UNEXPLAINED, Clue, Sign, Weight, Wording
+from preflight.explain.speaker import HOST, Speaker
+from preflight.explain.wordings.sockets import LOCAL_INTERFACE
+
+_WORLD = [Wording(r"nranks (\d{1,7}) cudaDev"), Wording(r"world_size ?[=:] {0,2}(\d{1,7})\b")]
+MEMBER = Wording(r"GLOBAL_RANK: (\d{1,7}), MEMBER: \d{1,7}/(\d{1,6})")  # Lightning
+_REPORT_HOST = Wording(rf"host      : ({HOST})")  # torchrun's closing report
+_REPORT_RANK = Wording(r"rank      : (\d{1,7}) \(local_rank")
+_VERSION = Wording(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
+_INTERFACE = Wording(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
+_NETWORK = Wording(r"Using network (\w{1,12})")
+_JOINED = [Wording(r"All distributed processes registered"), Wording(r"LOCAL_RANK: \d{1,3} - CUDA_VISIBLE")]
+_NO_RDMA = [Wording(r"NET/IB : No device found"), Wording(r"Failed to open libibverbs")]
+_RDMA_MEANT = [
+    Wording(r"NCCL_IB_HCA set"),
+    Wording(r"NCCL_IB_DISABLE set by environment to 0"),
+    Wording(r"NET/Socket : Using.{0,300}\]ib"),
+    Wording(r"NET/IB : Using"),
+]
+_TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]
+WORDINGS = [
+    *(MEMBER, _REPORT_HOST, _REPORT_RANK, _VERSION, _INTERFACE, _NETWORK),
+    *(*_WORLD, *_JOINED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
+]
+
+_NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous"))
+_VERSIONS_DIFFER = Sign("version-mismatch", Weight.HINT, explains=(*UNEXPLAINED, "desync", "unreachable"))
+_LOCAL_ONLY = Sign("wrong-interface", Weight.HINT, own_fault=True, explains=(*UNEXPLAINED, "unreachable"))
+_FELL_BACK = Sign("rdma-fallback", Weight.HINT, own_fault=True, explains=("none",))
+_NETWORKS_DIFFER = Sign("rdma-fallback", Weight.HINT, own_fault=True, explains=(*UNEXPLAINED, "unreachable", "desync"))
+_MAX_PER_WORDING = 20_000
+
+
+class Setting:
+    def __init__(self) -> None:
+        self.world_size = 0
+        self.host_of_rank: dict[int, str] = {}
+        self.reported = Speaker()  # whom the lines of torchrun's report are now about
+        self.failed_ranks: set[int] = set()  # all that it lists
+        self._members: set[int] = set()
+        self._seen: dict[Wording, dict[tuple[str | None, str], Evidence]] = defaultdict(dict)
+
+    @property
+    def under_torchrun(self) -> bool:
+        return self._saw(_TORCHRUN)
+
+    def note(self, wording: Wording, found: re.Match[str], speaker: Speaker, evidence: Evidence) -> None:
+        value = found[found.re.groups] if found.re.groups else ""
+        if len(self._seen[wording]) < _MAX_PER_WORDING:
+            self._seen[wording].setdefault((speaker.host, value), evidence)
+        if wording in _WORLD or wording is MEMBER:
+            self.world_size = max(self.world_size, int(value))
+        if wording is MEMBER:
+            self._members.add(int(found[1]))
+        elif wording is _REPORT_HOST:
+            self.reported = Speaker(host=value)
+        elif wording is _REPORT_RANK:
+            self.reported = Speaker(rank=int(value), host=self.reported.host)
+            self.failed_ranks.add(int(value))
+            self.place(self.reported)
+
+    def place(self, speaker: Speaker) -> None:
+        if speaker.rank is not None and speaker.host:
+            self.host_of_rank[speaker.rank] = speaker.host
+
+    def clues(self) -> Iterator[Clue]:
+        for (_, size), evidence in list(self._seen[MEMBER].items())[:1]:
+            if (missing := set(range(int(size))) - self._members) and not self._saw(_JOINED):
+                yield Clue(_NEVER_JOINED, evidence, Speaker(), tuple(sorted(missing)))
+        versions = {version: evidence for (_, version), evidence in self._seen[_VERSION].items()}
+        if len(versions) > 1:
+            yield from (Clue(_VERSIONS_DIFFER, evidence, Speaker()) for evidence in versions.values())
+        if len({host for host, _ in self._seen[_INTERFACE]} - {None}) > 1:
+            yield from self._where(_INTERFACE, re.compile(LOCAL_INTERFACE).match, _LOCAL_ONLY)
+        networks = {network for _, network in self._seen[_NETWORK]}
+        if len(networks) > 1:
+            yield from self._where(_NETWORK, "Socket".__eq__, _NETWORKS_DIFFER)
+        elif networks <= {"Socket"} and self._saw(_RDMA_MEANT):  # without that, this is just an Ethernet cluster
+            for wording in _NO_RDMA:
+                yield from self._where(wording, lambda _: True, _FELL_BACK)
+
+    def _saw(self, wordings: list[Wording]) -> bool:
+        return any(self._seen[each] for each in wordings)
+
+    def _where(self, wording: Wording, is_bad: Callable[[str], object], sign: Sign) -> Iterator[Clue]:
+        for (host, value), evidence in self._seen[wording].items():
+            if is_bad(value):
+                yield Clue(sign, evidence, Speaker(host=host))

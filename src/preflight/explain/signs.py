@@ -1,0 +1,78 @@
+"""What a log line can be a sign of, and how much that counts."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+from preflight.explain.model import Blame, Cause, Evidence
+from preflight.explain.speaker import Speaker
+
+
+class Weight(IntEnum):
+    """The heaviest clue is the cause, and the earliest among equals."""
+
+    HINT = 0  # healthy jobs print it too
+    ECHO = 1  # a peer or a child has gone
+    FAILURE = 2  # this process failed, for no stated reason
+    VAGUE = 3  # a cause only if nothing else is
+    WAITING = 4  # something never arrived
+    NETWORK = 5  # a dead peer looks the same
+    CRASH = 6  # the cause, unless it follows another failure
+    SPECIFIC = 7
+    HARDWARE = 8
+
+
+# The answers that name no cause, which a hint may therefore explain.
+UNEXPLAINED: tuple[Cause, ...] = ("none", "unknown", "timeout")
+
+
+@dataclass(frozen=True, eq=False)
+class Wording:
+    """A pattern that starts with plain words, which are its cue: a line without them is never matched against it.
+
+    Case is ignored and spaces are optional, since wrapping loses them. Every repeat is bounded, so matching is linear.
+    The groups `ranks` and `host` name culprits.
+    """
+
+    source: str
+
+    @cached_property
+    def cue(self) -> str:
+        plain = re.split(r".[?*{]|[^a-z _/:=-]", self.source.lower(), maxsplit=1)[0]
+        return plain[:20].strip()  # a long cue is more likely to be wrapped
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(re.sub(r" (?![?*{])(?![^\[]*(?<!\\)\])", " ?", self.source), re.IGNORECASE)
+
+
+class Sign:
+    def __init__(
+        self,
+        cause: Cause,
+        weight: Weight,
+        *wordings: str,
+        own_fault: bool = False,
+        likely: bool = False,
+        blame: Blame | None = None,
+        unless: str | None = None,
+        explains: tuple[Cause, ...] = (),
+    ) -> None:
+        self.cause = cause
+        self.weight = weight
+        self.wordings = [Wording(each) for each in wordings]
+        self.own_fault = own_fault  # whoever prints it is a culprit, and no mere witness
+        self.likely = likely or weight < Weight.CRASH
+        self.blame = blame  # where it isn't the cause's usual one
+        self.unless = unless  # a pattern that makes the line mean something else
+        self.explains = explains  # the answers that this is the reason for
+
+
+@dataclass(frozen=True)
+class Clue:
+    sign: Sign
+    evidence: Evidence
+    speaker: Speaker
+    ranks: tuple[int, ...] = ()
+    host: str | None = None

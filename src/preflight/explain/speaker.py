@@ -1,0 +1,45 @@
+"""Who printed a line, from the prefixes that launchers and libraries add."""
+
+import re
+from dataclasses import dataclass
+
+HOST = r"[a-z0-9][\w.-]{0,100}"
+_REACH = 400  # how far before a message its prefix can be
+
+_RANK = re.compile(r"\[rank(\d{1,7})\]")
+_TASK = re.compile(r"\[\d{1,7},(\d{1,7})\]<std|^ {0,6}(\d{1,5}): ")  # mpirun --tag-output, srun --label
+_HOSTS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?<![\w.-])({HOST}):\d{{1,8}}:\d{{1,8}} \[-?\d{{1,10}}\] ",  # NCCL
+        rf"\[({HOST}):\d{{3,8}} {{0,4}}(?:\]|:\d)(?<!\.c:\d\d\d\])",  # Open MPI, UCX
+        rf"\d\d:\d\d:\d\d ({HOST}) kernel:",  # syslog
+        r"pid=\d{1,8}, ip=([\d.]{7,15})\)",  # Ray
+        rf"^\[pod/({HOST})/",  # kubectl logs --prefix
+        r"^((?=[\w.-]{0,60}\d)[a-z][\w.-]{1,60}|\d{1,3}(?:\.\d{1,3}){3}): ",  # pdsh
+    )
+]
+_NOT_A_HOST = re.compile(r"\.(?:py|cc?|cpp|cu|h|sh)$|^(?:mlx\d|python|rank|gpu\d$)|Error$")
+
+
+@dataclass(frozen=True)
+class Speaker:
+    rank: int | None = None
+    task: int | None = None  # the launcher's number, which is the rank unless each task runs torchrun
+    host: str | None = None
+
+
+def speaker_at(text: str, position: int) -> Speaker:
+    """Lines run together, so the nearest prefix counts."""
+    before = text[max(0, position - _REACH) : position]
+    start = text[: min(position, _REACH)]
+    ranks = _RANK.findall(before) or _RANK.findall(start)
+    tasks = _TASK.findall(start)
+    hosts = (host for pattern in _HOSTS for host in reversed(pattern.findall(before)) if not _NOT_A_HOST.search(host))
+    return Speaker(int(ranks[-1]) if ranks else None, int("".join(tasks[-1])) if tasks else None, next(hosts, None))
+
+
+def rank_in_name(file: str) -> int | None:
+    """Of a per-rank file, such as `rank3.log` or mpirun's `rank.03/stderr`."""
+    ranks = re.findall(r"(?<![a-z])(?<!local[-_])(?<!node[-_])rank[-_.]?(\d{1,7})", file.lower())
+    return int(ranks[-1]) if ranks else None
