@@ -9,7 +9,7 @@ from tests.lab.cluster import NodeSpec, ip
 
 JOB = """
 import datetime, os, signal, time, torch, torch.distributed as dist
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
 rank = dist.get_rank()
 group = dist.new_group(timeout=datetime.timedelta(seconds=3))
 dist.all_reduce(torch.ones(4), group=group)
@@ -19,11 +19,12 @@ dist.destroy_process_group()
 """
 
 
-def run_job(cluster, fault="", before="", nodes=(1, 2), options=""):
+def run_job(cluster, fault="", before="", nodes=(1, 2), options="", wait="wait"):
     (cluster.folder / "job.py").write_text(JOB.format(fault=fault))
     launch = f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr {ip('n1')} {options}"
     starts = [f"ssh n{node} '{before} {launch} --node-rank {node - 1} {cluster.folder}/job.py' &" for node in nodes]
-    return cluster.sh("\n".join(["exec 2>&1", *starts, "wait"]))
+    cluster.sh("\n".join(["exec >job.log 2>&1", *starts, f"{wait} || true"]))
+    return (cluster.folder / "job.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,11 @@ def run_job(cluster, fault="", before="", nodes=(1, 2), options=""):
         ("", "none", []),
         ("if rank == 1: {}['label']", "application", [1]),
         ("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)", "killed", [1]),
-        ("if rank == 1: time.sleep(4); os._exit(0)\ndist.monitored_barrier(group)", "stalled-rank", [1]),
+        (
+            "if rank == 1: time.sleep(3)\ndist.monitored_barrier(group, datetime.timedelta(seconds=1))",
+            "stalled-rank",
+            [1],
+        ),
         ("dist.all_reduce(torch.ones(4 + 400 * rank), group=group)", "desync", []),
     ],
 )
@@ -53,5 +58,6 @@ def test_a_node_that_never_starts(lab):
 
 
 def test_names_that_resolve_to_loopback(lab):
-    log = run_job(lab(2, every=NodeSpec(own_name="127.0.1.1")))
+    # The rank that listens waits several times its time-out, so the log is read once the other has failed.
+    log = run_job(lab(2, every=NodeSpec(own_name="127.0.1.1")), wait="wait -n")
     assert explain_lines(log.splitlines()).cause == "hostname", log

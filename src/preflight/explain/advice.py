@@ -56,7 +56,8 @@ ADVICE: dict[Cause, Advice] = {
         "make each node's name resolve to its real address (/etc/hosts), or set MASTER_ADDR to an address "
         "and GLOO_SOCKET_IFNAME to the shared interface", ("net.hostname", "net.gloo")),
     "unreachable": Advice("link", "a rank could not connect to a peer",
-        "open the ephemeral TCP ports between the nodes, and check the route to the address in the log",
+        "open the ephemeral TCP ports between the nodes; if the address in the log is on a network that they "
+        f"don't share, {_NAME_THE_INTERFACE}",
         ("net.route", "net.ifname")),
     "port-in-use": Advice("job", "the master's port is taken",
         "end the job that still holds it (ss -ltnp), or choose another --master-port", ("net.rendezvous",)),

@@ -10,7 +10,7 @@ PASSED_ON = Sign("unknown", Weight.ECHO)
 
 # A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
 _EXCEPTION = re.compile(
-    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ )(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
+    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - )(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
     r"|StopIteration))(?:: (?P<message>.{0,400})|:?$)"
 )
 _NOT_RAISED = re.compile(r"warn|\binfo\b|\bdebug\b|\bexcept\b|\braise\b|ignor|retry|^\W{0,3}W\d{3,4} ", re.IGNORECASE)
@@ -20,7 +20,8 @@ _WRAPPERS = re.compile(
 )
 _NOT_THE_PROGRAM = re.compile(
     r"nccl|gloo|c10d|cuda (?:error|unknown|driver)|socket|connect|timed? ?out|broken pipe|exited unexpectedly|killed by"
-    r"|(?:engine|worker|server|process|job)\w{0,8} .{0,30}(?:fail|died|dead|exit)|failed to recv|Stop_waiting|\[Rank \d",
+    r"|(?:engine|worker|server|process|job)\w{0,8} .{0,30}(?:fail|died|dead|exit)"
+    r"|failed to recv|Stop_waiting|\[Rank \d",
     re.IGNORECASE,
 )
 _PLAIN_BUGS = re.compile(r"(?:Key|Index|Type|Attribute|Name|ZeroDivision|ModuleNotFound|FileNotFound)Error")

@@ -21,6 +21,7 @@ _READINGS_IF_ROLL_CALL = 40_000  # where the rank that is missing matters
 _CLUES_PER_SIGN = 2_000
 _MATCHES_PER_LINE = 256
 _QUOTE_LENGTH = 400
+_IN_TORCHRUNS_REPORT = re.compile(r"exitcode {1,2}:|traceback :")
 
 
 class Notes:
@@ -60,7 +61,9 @@ class Notes:
                 self.setting.note(wording, found, speaker, evidence)
                 worth = max(worth, _READINGS_IF_ROLL_CALL if wording is setting.MEMBER else _READINGS_IF_CLUE)
                 continue
-            if found[0].startswith("exitcode  :"):
+            if _IN_TORCHRUNS_REPORT.search(text, max(0, found.start() - 12), found.start() + 12):
+                if self.setting.reported_is_bystander and sign.cause == "killed":
+                    continue
                 speaker = self.setting.reported
             named = found.groupdict()
             ranks = tuple(map(int, re.findall(r"\d{1,7}", named.get("ranks") or "")))

@@ -13,6 +13,8 @@ _WORLD = [Wording(r"nranks (\d{1,7}) cudaDev"), Wording(r"world_size ?[=:] {0,2}
 MEMBER = Wording(r"GLOBAL_RANK: (\d{1,7}), MEMBER: \d{1,7}/(\d{1,6})")  # Lightning
 _REPORT_HOST = Wording(rf"host      : ({HOST})")  # torchrun's closing report
 _REPORT_RANK = Wording(r"rank      : (\d{1,7}) \(local_rank")
+_REPORT_SECTION = Wording(r"Failures:$")
+_REPORT_ROOT = Wording(r"Root Cause \(first")
 _VERSION = Wording(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
 _INTERFACE = Wording(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
 _NETWORK = Wording(r"Using network (\w{1,12})")
@@ -26,7 +28,7 @@ _RDMA_MEANT = [
 ]
 _TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]
 WORDINGS = [
-    *(MEMBER, _REPORT_HOST, _REPORT_RANK, _VERSION, _INTERFACE, _NETWORK),
+    *(MEMBER, _REPORT_HOST, _REPORT_RANK, _REPORT_SECTION, _REPORT_ROOT, _VERSION, _INTERFACE, _NETWORK),
     *(*_WORLD, *_JOINED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
 ]
 
@@ -43,6 +45,7 @@ class Setting:
         self.world_size = 0
         self.host_of_rank: dict[int, str] = {}
         self.reported = Speaker()  # whom the lines of torchrun's report are now about
+        self.reported_is_bystander = False  # torchrun itself kills those, once the first has failed
         self.failed_ranks: set[int] = set()  # all that it lists
         self._members: set[int] = set()
         self._seen: dict[Wording, dict[tuple[str | None, str], Evidence]] = defaultdict(dict)
@@ -59,6 +62,8 @@ class Setting:
             self.world_size = max(self.world_size, int(value))
         if wording is MEMBER:
             self._members.add(int(found[1]))
+        elif wording in (_REPORT_SECTION, _REPORT_ROOT):
+            self.reported_is_bystander = wording is _REPORT_SECTION
         elif wording is _REPORT_HOST:
             self.reported = Speaker(host=value)
         elif wording is _REPORT_RANK:

@@ -8,6 +8,8 @@ from functools import cached_property
 from preflight.explain.model import Blame, Cause, Evidence
 from preflight.explain.speaker import Speaker
 
+_TELLING_CUE = 9  # characters
+
 
 class Weight(IntEnum):
     """The heaviest clue is the cause, and the earliest among equals."""
@@ -29,7 +31,7 @@ UNEXPLAINED: tuple[Cause, ...] = ("none", "unknown", "timeout")
 
 @dataclass(frozen=True, eq=False)
 class Wording:
-    """A pattern that starts with plain words, which are its cue: a line without them is never matched against it.
+    """A pattern with some plain words outside any group. They are its cue: only lines that have them are matched.
 
     Case is ignored and spaces are optional, since wrapping loses them. Every repeat is bounded, so matching is linear.
     The groups `ranks` and `host` name culprits.
@@ -39,8 +41,13 @@ class Wording:
 
     @cached_property
     def cue(self) -> str:
-        plain = re.split(r".[?*{]|[^a-z _/:=-]", self.source.lower(), maxsplit=1)[0]
-        return plain[:20].strip()  # a long cue is more likely to be wrapped
+        plain, groups = re.sub(r"\\.|\[(?:\\.|[^\]])*\]", "#", self.source.lower()), 1
+        while groups:
+            plain, groups = re.subn(r"\([^()]*\)", "#", plain)
+        # No digits, which the sieve ignores, and no colons, around which releases differ in their spaces.
+        runs = [run.strip() for run in re.split(r".[?{]|[^a-z _/=-]", plain)]
+        # An early and short cue is the least likely to be wrapped.
+        return max(runs, key=lambda run: min(len(run), _TELLING_CUE))[: 2 * _TELLING_CUE]
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:

@@ -50,5 +50,6 @@ SIGNS = [
         r"GLIBC(?:XX)?_[\d.]{3,8}' not found",
         r"compiled with different CUDA", r"does not match the version torch was compiled",
         r"mismatches the version that was used to compile", r"cuDNN version incompatibility",
-        r"Version mismatch: The cluster", unless=r"warn(?:ing)?s?[.: ](?!Mismatched)|NCCL INFO (?!.*WARN)|Plugin"),
+        r"Version mismatch: The cluster", r"sizeof\(impl_\) == bytes\.size",
+        unless=r"warn(?:ing)?s?[.: ](?!Mismatched)|NCCL INFO (?!.*WARN)|Plugin"),
 ]  # fmt: skip

@@ -14,10 +14,8 @@ SIGNS = [
     Sign("stalled-rank", Weight.NETWORK,
         rf"missing ranks: {_RANKS}", rf"Rank {_RANKS} failed to pass monitoredBarrier",
         rf"Ranks {_RANKS} failed to pass monitoredBarrier",
-        rf"To our best knowledge, the lagging/dead/mismatched ranks.{{0,60}}\[{_RANKS}\]",
-        r"waiting for remainder of ranks"),
-    # The flight recorder's own verdict.
-    Sign("stalled-rank", Weight.NETWORK, rf"- \[{_RANKS}\] finished collective #\d{{1,12}}, but didn't join"),
+        r"waiting for remainder of ranks",
+        rf"\[{_RANKS}\] finished collective #\d{{1,12}}, but didn't join"),  # TORCH_NCCL_DESYNC_DEBUG
     Sign("application", Weight.SPECIFIC,
         r"device-side assert triggered", r"Assertion `.{1,200}` failed", r"illegal memory access",
         r"Expected to have finished reduction", r"Expected to mark a variable ready only once", own_fault=True),
@@ -37,11 +35,11 @@ SIGNS = [
     Sign("unknown", Weight.ECHO,
         r"Connection closed by", r"Connection reset by peer", r"Broken pipe", r"remote process exited",
         r"ncclRemoteError", r"Failed to recv, got 0 bytes", r"communicator was aborted", r"ChildFailedError",
-        r"exitcode {0,3}: -?[1-9]", r"exits with return code", r"ActorDiedError", r"RayActorError",
+        r"exitcode {0,3}:? -?[1-9]", r"exits with return code", r"ActorDiedError", r"RayActorError",
         r"died unexpectedly",
         r"Traceback \(most recent", r"terminate called", r"core dumped", r"exited on signal", r"Exited with exit code",
         r"non-zero (?:exit )?status", r"MPI_ABORT was invoked", r"Horovod has been shut down", r"Fatal Python error",
         r"terminated with (?:signal|exit code|exception)", r"Error in `", r"double free or corruption",
         r"srun: error", r"DUE TO NODE FAILURE", r"Process received signal",
-        r"NCCL WARN (?:Call to (?!ibv_open|ibv_get)|Error|\[Proxy|Socket|Net : )"),
+        r"NCCL WARN (?:Call to(?!\sibv_open|\sibv_get)|Error|\[Proxy|Socket|Net : )"),
 ]  # fmt: skip

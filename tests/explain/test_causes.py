@@ -1,0 +1,125 @@
+"""A small log for each kind of failure, and for each way of mistaking an echo for the cause."""
+
+from typing import get_args
+
+import pytest
+
+from preflight.explain import setting
+from preflight.explain.advice import ADVICE
+from preflight.explain.diagnose import explain_lines
+from preflight.explain.model import Cause
+from preflight.explain.wordings import SIGNS
+
+
+def warn(text, host="gpu1", source="init.cc:100"):
+    return f"{host}:71:90 [0] {source} NCCL WARN {text}\n"
+
+
+def info(text, host="gpu1"):
+    return f"{host}:71:90 [0] NCCL INFO {text}\n"
+
+
+def report(rank, code, host="gpu2", section="Root Cause (first observed failure):"):
+    return f"{section}\n  host      : {host}\n  rank      : {rank} (local_rank: 1)\n  exitcode  : {code} (pid: 9)\n"
+
+
+NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:9, unhandled system error\n"
+PEER_GONE = warn("socketProgress: Connection closed by remote peer gpu2<5000>")
+TIMED_OUT = "[rank0]: RuntimeError: [unbound_buffer.cc:81] Timed out waiting 9000ms for recv operation to complete\n"
+NO_MASTER = "[E socket.cpp:9] [c10d] The client socket has timed out after 60s while trying to connect to (a, 1).\n"
+NO_CONNECTION = warn("socketStartConnect: Connect to 10.1.0.2<5000> failed : No route to host")
+DUPLICATE = warn("Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000")
+NO_RDMA = info("NET/IB : No device found.") + info("Using network Socket")
+
+CASES = [
+    ("duplicate-gpu", NCCL_ERROR + DUPLICATE),
+    ("duplicate-gpu", warn("Multiple Ranks are using the same GPU/Partition")),
+    ("invalid-device", "RuntimeError: CUDA error: invalid device ordinal\nto enable device-side assertions."),
+    ("gpu-isolation", warn("Cuda failure 101 'invalid device ordinal'", source="transport/p2p.cc:290")),
+    ("mig", "CUDA_VISIBLE_DEVICES=MIG-0123abcd-0000\n" + DUPLICATE),
+    ("gpu-busy", "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
+    ("driver", warn("Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'")),
+    ("fabric-manager", "Error 802: system not yet initialized\nRuntimeError: No CUDA GPUs are available"),
+    ("fabric-manager", warn("Cuda failure 1 'invalid argument'", source="transport/nvls.cc:90 (nvlsBind)")),
+    ("gpu-lost", TIMED_OUT + "NVRM: Xid (PCI:0000:3b:00): 79, pid=1"),
+    ("gpu-ecc", PEER_GONE + "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
+    ("nvlink", "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution"),
+    ("acs", warn("NET/IB: Got completion from peer 10.1.0.2<9> with status=IBV_WC_LOC_PROT_ERR(4) opcode=0")),
+    ("no-interface", warn("Bootstrap : no socket interface found") + NCCL_ERROR),
+    ("wrong-interface", info("Bootstrap : Using docker0:172.17.0.1<0>") + NO_CONNECTION),
+    ("wrong-interface", "".join(info("Bootstrap: Using lo:127.0.0.1<0>", host) for host in ("gpu1", "gpu2"))),
+    ("wrong-interface", warn("connect to 127.0.0.1<9> returned Connection refused, exceeded error retry count")),
+    ("hostname", "[c10d] The IPv6 network addresses of (a, 1) cannot be retrieved (gai error: -2).\n" + NO_MASTER),
+    ("unreachable", info("Bootstrap : Using eth0:10.1.0.1<0>") + NO_CONNECTION + NCCL_ERROR),
+    ("port-in-use", "DistNetworkError: The server socket has failed to listen. code: -98, name: EADDRINUSE"),
+    ("rendezvous", NO_MASTER),
+    ("ssh", "gpu2: Permission denied (publickey).\nORTE was unable to reliably start one or more daemons."),
+    ("rdma-memory", NCCL_ERROR + warn("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory")),
+    ("rdma-connect", warn("Call to ibv_modify_qp failed with 101 Network is unreachable") + PEER_GONE),
+    ("rdma-link", warn("NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129") + TIMED_OUT),
+    ("rdma-fallback", info("NCCL_IB_HCA set to mlx5_9") + NO_RDMA),
+    ("rdma-fallback", warn("Call to ibv_open_device failed") + NO_RDMA),
+    ("rdma-fallback", info("Using network IB", "gpu2") + NO_RDMA + NCCL_ERROR),
+    ("efa", warn("NET/OFI Request 0x1 completed with error. RC: 5")),
+    ("mpi-fork", 'the "fork()" system call to create a child process\nSegmentation fault (core dumped)'),
+    ("shm", warn("Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)")),
+    ("shm", "RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error."),
+    ("open-files", warn("Call to socket failed : Too many open files") + NCCL_ERROR),
+    ("killed", NCCL_ERROR + report(9, -9)),
+    ("killed", "slurmstepd: error: *** JOB 7 ON gpu1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***"),
+    ("killed", "train.sh: line 3: 4711 Killed                  python train.py"),
+    ("version-mismatch", "ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister"),
+    ("version-mismatch", "NCCL version 2.18.1\nNCCL version 2.21.5\n" + warn("Message truncated : received 9 bytes")),
+    ("desync", "RuntimeError: Detected mismatch between collectives on ranks."),
+    ("stalled-rank", "  - [3] finished collective #7, but didn't join collective #8\n" + TIMED_OUT),
+    ("gpu-oom", PEER_GONE + "[rank3]: torch.OutOfMemoryError: CUDA out of memory."),
+    ("application", TIMED_OUT + "[rank2]: ValueError: the batch is empty"),
+    ("timeout", TIMED_OUT + report(9, -9).replace("9 (local", "0 (local")),
+    ("timeout", "ImportError: no flash_attn\n" + "step\n" * 6000 + TIMED_OUT),
+    ("unknown", NCCL_ERROR + "ValueError: could not build the model"),
+    ("unknown", NCCL_ERROR + "Received 15 death signal, shutting down workers"),
+    ("unknown", report(0, -9, section="Failures:") + report(1, 1)),
+    ("unknown", NO_RDMA + PEER_GONE),
+    ("none", NO_RDMA + info("Bootstrap : Using lo:127.0.0.1<0>") + "step 9 val_error: 0.1"),
+    ("none", "UserWarning: could not load it: ImportError: no module\n[c10d] hostname cannot be retrieved. err=-3"),
+    ("none", ""),
+]
+
+
+@pytest.mark.parametrize(("cause", "log"), CASES, ids=[cause for cause, _ in CASES])
+def test_the_cause(cause, log):
+    explanation = explain_lines(log.splitlines())
+    assert explanation.cause == cause
+    assert bool(explanation.evidence) == (cause != "none")
+
+
+def test_every_cause_has_a_case_and_advice():
+    assert {cause for cause, _ in CASES} == set(ADVICE) == set(get_args(Cause))
+
+
+def test_every_wording_compiles_and_has_a_cue():
+    for wording in (*setting.WORDINGS, *(each for sign in SIGNS for each in sign.wordings)):
+        assert len(wording.cue) >= 3, wording
+        assert not wording.pattern.search("step 1 of 9, loss 0.3"), wording
+
+
+@pytest.mark.parametrize(
+    ("log", "ranks", "hosts"),
+    [
+        (DUPLICATE, [0, 1], []),
+        (PEER_GONE + warn("Call to ibv_reg_mr failed", "gpu2"), [], ["gpu2"]),
+        (NO_CONNECTION, [], []),
+        (report(9, -9), [9], ["gpu2"]),
+        ("KeyError: 'x'\n" + report(9, 1), [9], ["gpu2"]),
+        ("[1,5]<stderr>:KeyError: 'x'", [5], []),
+        (" 12: KeyError: 'x'", [12], []),
+        ("1: KeyError: 'x'\n1: failed (exitcode: 1) local_rank: 3 (pid: 9)", [], []),
+        ("gpu7: [rank58]: KeyError: 'x'", [58], ["gpu7"]),
+        ("\x1b[36m(Worker pid=7, ip=10.1.0.3)\x1b[0m KeyError: 'x'", [], ["10.1.0.3"]),
+        ("[pod/job-2/main] 2026-01-01T00:00:00.1Z KeyError: 'x'", [], ["job-2"]),
+        ("GLOBAL_RANK: 0, MEMBER: 1/3\nGLOBAL_RANK: 2, MEMBER: 3/3", [1], []),
+    ],
+)
+def test_culprits_are_named_and_witnesses_are_not(log, ranks, hosts):
+    explanation = explain_lines(log.splitlines())
+    assert (explanation.ranks, explanation.hosts) == (ranks, hosts)

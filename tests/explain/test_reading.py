@@ -1,0 +1,79 @@
+"""The command, and logs as they come."""
+
+import gzip
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from preflight.explain.diagnose import explain_logs
+from preflight.explain.sieve import BLOCK_BYTES
+from tests.explain.test_causes import CASES
+from tests.explain.test_watchdog import wait
+
+FAILED = b"step 1\n\xff\xfe\n[rank3]: torch.OutOfMemoryError: CUDA out of memory.\r\n"
+
+
+def explain(*arguments, cwd, stdin=b""):
+    command = [sys.executable, "-m", "preflight", "explain", *arguments]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=60, cwd=cwd)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+@pytest.mark.parametrize("content", [FAILED, gzip.compress(FAILED), gzip.compress(FAILED)[:-6]])
+def test_json_from_standard_input(content, tmp_path):
+    code, out, _ = explain("-", "--format", "json", cwd=tmp_path, stdin=content)
+    answer = json.loads(out)
+    expected = {"schema": 1, "cause": "gpu-oom", "blame": "application", "confidence": "certain", "ranks": [3]}
+    expected |= {"hosts": [], "checks": ["gpu.busy"], "also": []}
+    assert (code, {name: answer[name] for name in expected}) == (0, expected)
+    assert answer["evidence"] == [{"file": "-", "line": 3, "text": FAILED.splitlines()[2].decode()}]
+
+
+def test_a_folder_of_ranks_gives_the_table(tmp_path):
+    (tmp_path / "logs").mkdir()
+    for rank in range(4):
+        (tmp_path / f"logs/rank{rank}.log").write_text(wait(rank, 50 + rank // 3) + "\x1b]0;title\x07")
+    code, out, _ = explain("logs", cwd=tmp_path)
+    assert code == 0
+    assert ["0-2", "50", "ALLREDUCE"] in [line.split() for line in out.splitlines()]
+    assert "ranks: 3\n" in out and "logs/rank3.log:1:" in out
+    assert "\x1b" not in out
+
+
+def test_no_cause_exits_3_and_says_what_to_turn_on(tmp_path):
+    code, out, _ = explain("-", cwd=tmp_path, stdin=b"RuntimeError: NCCL error: unhandled system error")
+    assert (code, out.split()[0]) == (3, "unknown")
+    assert "NCCL_DEBUG=INFO" in out
+
+
+@pytest.mark.parametrize(("name", "said"), [("gone", "No such file"), ("empty", "no files"), ("bad.gz", "damaged")])
+def test_bad_input_is_one_line_and_exit_2(name, said, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "bad.gz").write_bytes(b"\x1f\x8b" + b"x" * 50)
+    code, out, err = explain(name, cwd=tmp_path)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert said in err
+
+
+@pytest.mark.parametrize("filler", [b"step 12 loss 0.5\n", b"\r 5%|#  | 5/99 "], ids=["lines", "one huge line"])
+def test_a_failure_is_found_across_any_block_boundary(filler):
+    chance = random.Random(2)
+    for _ in range(20):
+        before = filler * ((2 * BLOCK_BYTES - chance.randrange(120)) // len(filler))
+        log = before + b"[rank3]: CUDA out of memory " + filler * 9000
+        chunks = [log[at : at + BLOCK_BYTES] for at in range(0, len(log), BLOCK_BYTES)]
+        explanation = explain_logs([("log", chunks)])
+        assert (explanation.ranks, explanation.evidence[0].line) == ([3], before.count(b"\n") + 1)
+
+
+def test_spliced_and_damaged_logs_never_crash_it():
+    chance = random.Random(3)
+    pieces = [log[:300].encode() for _, log in CASES] + [wait(1, size=5).encode(), b"9" * 5000, chance.randbytes(99)]
+    for _ in range(100):
+        log = b"".join(piece[chance.randrange(20) : chance.randrange(400)] for piece in chance.sample(pieces, 8))
+        explanation = explain_logs([("log", [log])])
+        assert all(1 <= each.line <= log.count(b"\n") + 1 for each in explanation.evidence)
+        assert json.loads(explanation.to_json())["cause"] == explanation.cause
