@@ -34,7 +34,7 @@ def training(chance):
 def progress_bar(chance):
     """One line."""
     for step in itertools.count():
-        yield f"\rEpoch 0: {step % 100:3}%|#####     | {step}/9999999 [1:02<3:04, loss={chance.random():.3f}]"
+        yield f"\rEpoch 0: {step % 100:3}%|#####     | {step}/9999999 [1:02<3:04, error={chance.random():.3f}]"
 
 
 def prose(chance):

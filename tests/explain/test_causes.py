@@ -29,6 +29,7 @@ TIMED_OUT = "[rank0]: RuntimeError: [unbound_buffer.cc:81] Timed out waiting 900
 NO_MASTER = "[E socket.cpp:9] [c10d] The client socket has timed out after 60s while trying to connect to (a, 1).\n"
 NO_CONNECTION = warn("socketStartConnect: Connect to 10.1.0.2<5000> failed : No route to host")
 DUPLICATE = warn("Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000")
+CANNOT_BIND = "[W socket.cpp:9] The server socket has failed to bind to [::]:1 (errno: 98 - Address already in use).\n"
 NO_RDMA = info("NET/IB : No device found.") + info("Using network Socket")
 
 CASES = [
@@ -83,6 +84,12 @@ CASES = [
     ("none", NO_RDMA + info("Bootstrap : Using lo:127.0.0.1<0>") + "step 9 val_error: 0.1"),
     ("none", "UserWarning: could not load it: ImportError: no module\n[c10d] hostname cannot be retrieved. err=-3"),
     ("none", ""),
+    ("wrong-interface", info("NET : Using interface lo:127.0.0.1<0>") + warn("Call to connect timeout : refused")),
+    ("port-in-use", CANNOT_BIND),
+    ("application", CANNOT_BIND + "KeyError: 'x'"),
+    ("rendezvous", "GLOBAL_RANK: 0, MEMBER: 1/2\nJOB 7 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT"),
+    ("killed", "The process that invoked fork was:\nslurmstepd: error: Detected 1 oom_kill event in StepId=7.0"),
+    ("stalled-rank", "retrieving ncclUniqueId from [0] via c10d, but store->get('0') got error: Socket Timeout"),
 ]
 
 

@@ -52,6 +52,7 @@ SITUATIONS = {
     "unnamed groups": ([wait(0, 90), wait(0, 95), wait(1, 90), wait(2, 60)], "timeout", []),
     "two groups": ([*in_group(3, 0, 0, 9), *in_group(3, 1, 1, 9), *in_group(4, 2, 0, 7)], "timeout", []),
     "within a group": ([line for i in range(3) for line in in_group(4, 8 + i, i, 7 + i // 2)], "desync", [10]),
+    "peers lost later": ([wait(0), wait(1, 51), wait(2), "NCCL WARN Got completion with error 12"], "desync", [1]),
     "thousands of ranks": ([wait(rank, 50 + (rank == 4000)) for rank in range(4096)], "desync", [4000]),
 }
 

@@ -8,7 +8,9 @@ _MARKUP = re.compile(
     r"|</?(?:span|code|pre|div|p|br|b|td|tr|li)\b[^<>]{0,300}>|\x00"
 )
 _ENTITY = re.compile(r"&(?:lt|gt|amp|quot|nbsp|apos|#\d{1,6}|#x[0-9a-fA-F]{1,5});")
-_NEW_RECORD = re.compile(r"\s\s|[\[(*#>]|==|--|\S{1,100}:\d{1,8}:\d|\w{1,60}(?:Error|Exception)|[\w.-]{1,60}: |Trace")
+_NEW_RECORD = re.compile(
+    r"\s\s|[\[*#>]|\(.{0,60}pid=|==|--|\S{1,100}:\d{1,8}:\d|\w{1,60}(?:Error|Exception)|[\w.-]{1,60}: |Trace"
+)
 _NARROWEST_TERMINAL = 60
 
 

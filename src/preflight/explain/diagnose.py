@@ -28,9 +28,13 @@ def explain_logs(logs: Iterable[tuple[str, Iterable[bytes]]]) -> Explanation:
     clues = [*_without_aftermath(notes.clues), *notes.setting.clues()]
     deciding = _deciding(clues)
     verdict = _verdict(deciding, notes)
-    # A hint counts only as the reason for what happened, and never against a clear finding in the collectives.
-    reasons = [clue for clue in clues if verdict.cause in clue.sign.explains and not verdict.certain]
-    if reasons:
+    if verdict.cause in ("unreachable", "rdma-link"):
+        # The watchdog ends the ranks of a program that disagrees with itself, and their peers then lose them.
+        collectives = notes.watchdogs.verdict(notes.setting.world_size)
+        if collectives.cause == "desync" and collectives.certain:
+            deciding, verdict = [], collectives
+    settled = verdict.certain or (verdict.cause == "killed" and deciding[0].sign.weight >= Weight.CRASH)
+    if not settled and (reasons := [clue for clue in clues if verdict.cause in clue.sign.explains]):
         reason = max(reasons, key=lambda clue: clue.sign.weight).sign.cause
         symptom = verdict.evidence[:1]
         deciding = [clue for clue in reasons if clue.sign.cause == reason]

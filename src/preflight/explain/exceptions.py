@@ -10,7 +10,8 @@ PASSED_ON = Sign("unknown", Weight.ECHO)
 
 # A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
 _EXCEPTION = re.compile(
-    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - )(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
+    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - )"
+    r"(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
     r"|StopIteration))(?:: (?P<message>.{0,400})|:?$)"
 )
 _NOT_RAISED = re.compile(r"warn|\binfo\b|\bdebug\b|\bexcept\b|\braise\b|ignor|retry|^\W{0,3}W\d{3,4} ", re.IGNORECASE)
@@ -33,5 +34,6 @@ def find_exception(text: str) -> tuple[Sign, int] | None:
     if not found or _NOT_RAISED.search(text, max(0, found.start() - 200), found.start("name")):
         return None
     name, message = found["name"], found["message"] or ""
-    passed_on = not _PLAIN_BUGS.fullmatch(name) and (_WRAPPERS.search(name) or _NOT_THE_PROGRAM.search(message))
+    wrapper = _WRAPPERS.search(name) or (name == "Exception" and not message.strip())  # as torch's spawn raises it
+    passed_on = not _PLAIN_BUGS.fullmatch(name) and (wrapper or _NOT_THE_PROGRAM.search(message))
     return PASSED_ON if passed_on else RAISED, found.start("name")

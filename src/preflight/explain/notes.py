@@ -83,7 +83,7 @@ class Notes:
             for wording, sign in self._by_cue[cue]:
                 for _, found in zip(range(_MATCHES_PER_LINE), wording.pattern.finditer(text), strict=False):
                     start = found.start()
-                    around = text[max(0, start - 200) : min(found.end() + 200, max(found.end(), len(lowered_line)))]
+                    around = text[max(0, start - 400) : min(found.end() + 200, max(found.end(), len(lowered_line)))]
                     excused = sign and sign.unless and re.search(sign.unless, around, re.IGNORECASE)
                     if start < len(lowered_line) and not excused:
                         yield wording, sign, found
@@ -97,7 +97,6 @@ class Notes:
 
 
 def _quote(line: str, position: int) -> str:
-    """The part of a line around a match, without the progress bars drawn before it."""
+    """The part of a line around a match."""
     start = max(0, position - _QUOTE_LENGTH // 2) if len(line) > _QUOTE_LENGTH else 0
-    start = max(start, line.rfind("\r", start, position) + 1)
-    return line[start : start + _QUOTE_LENGTH].partition("\r")[0].strip()
+    return line[start : start + _QUOTE_LENGTH].strip()

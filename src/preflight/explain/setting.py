@@ -32,9 +32,9 @@ WORDINGS = [
     *(*_WORLD, *_JOINED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
 ]
 
-_NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous"))
+_NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous", "killed"))
 _VERSIONS_DIFFER = Sign("version-mismatch", Weight.HINT, explains=(*UNEXPLAINED, "desync", "unreachable"))
-_LOCAL_ONLY = Sign("wrong-interface", Weight.HINT, own_fault=True, explains=(*UNEXPLAINED, "unreachable"))
+_LOCAL_ONLY = Sign("wrong-interface", Weight.HINT, own_fault=True, explains=(*UNEXPLAINED, "unreachable", "killed"))
 _FELL_BACK = Sign("rdma-fallback", Weight.HINT, own_fault=True, explains=("none",))
 _NETWORKS_DIFFER = Sign("rdma-fallback", Weight.HINT, own_fault=True, explains=(*UNEXPLAINED, "unreachable", "desync"))
 _MAX_PER_WORDING = 20_000

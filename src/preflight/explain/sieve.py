@@ -7,7 +7,7 @@ a shape is searched for cues only once. That leaves a few passes in C over each 
 import string
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, compress, count
 
 # Takes a line's number, the line and the few after it; says how often a line of this shape is worth reading.
@@ -35,6 +35,8 @@ class Sieve:
         for first_number, block, ahead in _blocks(chunks):
             if self._remembered_bytes > _REMEMBERED_BYTES:
                 self._dull, self._readings, self._remembered_bytes, worn_out = set(), Counter(), 0, set()
+            if redrawn := b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
+                block = block.replace(b"\r\n", b"\n").removesuffix(b"\r").replace(b"\r", b"\r\n")
             shapes = block.translate(None, _NUMBERS).split(b"\n")
             wanted = set(shapes) - self._dull - worn_out
             if not wanted:
@@ -43,10 +45,13 @@ class Sieve:
             if new := wanted - self._readings.keys():
                 self._learn(dict(compress(zip(shapes, lines, strict=False), map(new.__contains__, shapes))))
                 wanted -= self._dull
+            numbers: Sequence[int] = range(first_number, first_number + len(lines))
+            if redrawn and wanted:
+                numbers = list(accumulate((not line.endswith(b"\r") for line in lines), initial=first_number))
             for index in compress(count(), map(wanted.__contains__, shapes)):
                 shape = shapes[index]
                 self._readings[shape] += 1
-                worth = read(first_number + index, lines[index], lines[index + 1 : index + 1 + _LOOK_AHEAD])
+                worth = read(numbers[index], lines[index], lines[index + 1 : index + 1 + _LOOK_AHEAD])
                 if self._readings[shape] >= worth:
                     wanted.remove(shape)
                     worn_out.add(shape)

@@ -19,7 +19,7 @@ _HOSTS = [
         r"^((?=[\w.-]{0,60}\d)[a-z][\w.-]{1,60}|\d{1,3}(?:\.\d{1,3}){3}): ",  # pdsh
     )
 ]
-_NOT_A_HOST = re.compile(r"\.(?:py|cc?|cpp|cu|h|sh)$|^(?:mlx\d|python|rank|gpu\d$)|Error$")
+_NOT_A_HOST = re.compile(r"\.(?:py|cc?|cpp|cu|h|sh)$|^(?:mlx\d|python|rank|GPU\d)|Error$")
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,8 @@ SIGNS = [
         r"std::bad_alloc", r"OSError: \[Errno 12\]", r"MemoryError(?<![a-z]MemoryError)",
         own_fault=True, likely=True, unless=_GUESSES),
     Sign("killed", Weight.CRASH,
-        r"DUE TO (?:TIME LIMIT|PREEMPTION)", r"Received (?:1|2|Signals\.SIG(?:HUP|INT)) death signal",
-        r"got signal: [12]\b"),
-    # Launchers send SIGTERM to the survivors of any failure.
+        r"DUE TO PREEMPTION", r"Received (?:1|Signals\.SIGHUP) death signal", r"got signal: 1\b"),
+    # Launchers, time limits and users end the survivors of any failure or hang.
     Sign("killed", Weight.VAGUE, r"death signal, shutting down", r"got signal: \d", r"CANCELLED AT \d"),
     Sign("killed", Weight.VAGUE, *_death_by("(?:11|4|8)", "SIG(?:SEGV|ILL|FPE)"), r"Segmentation fault",
         own_fault=True, blame="unknown", unless=_GUESSES),
@@ -51,5 +50,6 @@ SIGNS = [
         r"compiled with different CUDA", r"does not match the version torch was compiled",
         r"mismatches the version that was used to compile", r"cuDNN version incompatibility",
         r"Version mismatch: The cluster", r"sizeof\(impl_\) == bytes\.size",
-        unless=r"warn(?:ing)?s?[.: ](?!Mismatched)|NCCL INFO (?!.*WARN)|Plugin"),
+        unless=r"warn(?:ing)?s?[.: ](?!Mismatched)|NCCL INFO (?!.*WARN)|Plugin"
+        r"|(?:failed to|could not|unable to) (?:load|import)"),
 ]  # fmt: skip

@@ -16,6 +16,9 @@ SIGNS = [
         rf"Ranks {_RANKS} failed to pass monitoredBarrier",
         r"waiting for remainder of ranks",
         rf"\[{_RANKS}\] finished collective #\d{{1,12}}, but didn't join"),  # TORCH_NCCL_DESYNC_DEBUG
+    # The store answered, so the ranks had joined, but the one that hands out the id never came to the collective.
+    Sign("stalled-rank", Weight.WAITING,
+        rf"ncclUniqueId from \[{_RANKS}\].{{0,200}}got \w{{5,9}}: (?:Socket|wait) timeout"),
     Sign("application", Weight.SPECIFIC,
         r"device-side assert triggered", r"Assertion `.{1,200}` failed", r"illegal memory access",
         r"Expected to have finished reduction", r"Expected to mark a variable ready only once", own_fault=True),
@@ -31,7 +34,8 @@ SIGNS = [
     Sign("unknown", Weight.FAILURE,
         r"NCCL error", r"NCCL failure", r"ncclSystemError", r"ncclInternalError", r"ncclUnhandledCudaError",
         r"ncclInvalid(?:Usage|Argument)", r"unhandled (?:system|cuda) error", r"CUDA error: ", r"Cuda failure",
-        r"DistBackendError", unless=r"remote process exited|ncclRemoteError|NCCL INFO (?!.*WARN)|error handling"),
+        r"DistBackendError", r"Error waiting on exit barrier",
+        unless=r"remote process exited|ncclRemoteError|NCCL INFO (?!.*WARN)|error handling"),
     Sign("unknown", Weight.ECHO,
         r"Connection closed by", r"Connection reset by peer", r"Broken pipe", r"remote process exited",
         r"ncclRemoteError", r"Failed to recv, got 0 bytes", r"communicator was aborted", r"ChildFailedError",
@@ -40,6 +44,7 @@ SIGNS = [
         r"Traceback \(most recent", r"terminate called", r"core dumped", r"exited on signal", r"Exited with exit code",
         r"non-zero (?:exit )?status", r"MPI_ABORT was invoked", r"Horovod has been shut down", r"Fatal Python error",
         r"terminated with (?:signal|exit code|exception)", r"Error in `", r"double free or corruption",
-        r"srun: error", r"DUE TO NODE FAILURE", r"Process received signal",
+        r"srun: error", r"Container failed", r"WARN nvml\w{1,40}\(\) failed", r"KeyboardInterrupt",
+        r"DUE TO NODE FAILURE", r"Process received signal",
         r"NCCL WARN (?:Call to(?!\sibv_open|\sibv_get)|Error|\[Proxy|Socket|Net : )"),
 ]  # fmt: skip
