@@ -24,6 +24,7 @@ _RDMA_MEANT = [
     Wording(r"NCCL_IB_HCA set"),
     Wording(r"NCCL_IB_DISABLE set by environment to 0"),
     Wording(r"NET/Socket : Using.{0,300}\]ib"),
+    Wording(r"Bootstrap ?: Using (?:\[0\])?ib"),
     Wording(r"NET/IB : Using"),
 ]
 _TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]

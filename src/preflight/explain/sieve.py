@@ -6,9 +6,9 @@ a shape is searched for cues only once. That leaves a few passes in C over each 
 
 import string
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, compress, count
+from itertools import accumulate, compress, count, filterfalse
 
 # Takes a line's number, the line and the few after it; says how often a line of this shape is worth reading.
 Reader = Callable[[int, bytes, list[bytes]], int]
@@ -17,6 +17,7 @@ BLOCK_BYTES = 1 << 18
 _LOOK_AHEAD = 3
 _OVERLAP_BYTES = 1000
 _REMEMBERED_BYTES = 24 << 20
+_REMEMBERED_WORDS = 100_000
 _BYTES_PER_ENTRY = 150
 _NUMBERS = b"0123456789abcdef"
 _ONLY_LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") for byte in range(256))
@@ -24,7 +25,10 @@ _ONLY_LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") 
 
 class Sieve:
     def __init__(self, cues: Iterable[str]) -> None:
-        self._words_of_cue = {cue: cue.translate(_ONLY_LETTERS).split() for cue in map(str.encode, cues)}
+        self._cues_of_keyword: dict[bytes, list[bytes]] = defaultdict(list)
+        for cue in map(str.encode, cues):
+            self._cues_of_keyword[max(cue.translate(_ONLY_LETTERS).split(), key=len)].append(cue)
+        self._dull_words: set[bytes] = set()
         self._dull: set[bytes] = set()
         self._readings: Counter[bytes] = Counter()
         self._remembered_bytes = 0
@@ -58,19 +62,26 @@ class Sieve:
 
     def _learn(self, line_of_shape: dict[bytes, bytes]) -> None:
         text = b"\n".join(line_of_shape.values()).lower()
-        # Most cues are ruled out by the block's vocabulary, which is far shorter than the block.
-        vocabulary = b" ".join(set(text.translate(_ONLY_LETTERS).split()))
         ends = list(accumulate(len(line) + 1 for line in line_of_shape.values()))
         shapes = list(line_of_shape)
         dull = set(shapes)
-        for cue, words in self._words_of_cue.items():
-            position = text.find(cue) if all(map(vocabulary.__contains__, words)) else -1
+        for cue in self._possible_cues(text):
+            position = text.find(cue)
             while position >= 0:
                 index = bisect_right(ends, position)
                 dull.discard(shapes[index])
                 position = text.find(cue, ends[index])
         self._dull |= dull
         self._remembered_bytes += len(text) + _BYTES_PER_ENTRY * len(shapes)
+
+    def _possible_cues(self, text: bytes) -> list[bytes]:
+        """Even where no lines repeat, words do: only those not seen before need searching."""
+        words = set(filterfalse(self._dull_words.__contains__, text.translate(_ONLY_LETTERS).split()))
+        keywords = list(filter(b" ".join(words).__contains__, self._cues_of_keyword))
+        if len(self._dull_words) < _REMEMBERED_WORDS:
+            short = (word for word in words if len(word) < _BYTES_PER_ENTRY)
+            self._dull_words.update(word for word in short if not any(map(word.__contains__, keywords)))
+        return [cue for keyword in keywords for cue in self._cues_of_keyword[keyword]]
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, list[bytes]]]:

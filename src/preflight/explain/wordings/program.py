@@ -14,7 +14,7 @@ SIGNS = [
     Sign("stalled-rank", Weight.NETWORK,
         rf"missing ranks: {_RANKS}", rf"Rank {_RANKS} failed to pass monitoredBarrier",
         rf"Ranks {_RANKS} failed to pass monitoredBarrier",
-        r"waiting for remainder of ranks",
+        r"waiting for remainder of ranks", r"\b(?P<ranks>\d{1,7})!?: \[[^\]]{0,300}Horovod[AB]",
         rf"\[{_RANKS}\] finished collective #\d{{1,12}}, but didn't join"),  # TORCH_NCCL_DESYNC_DEBUG
     # The store answered, so the ranks had joined, but the one that hands out the id never came to the collective.
     Sign("stalled-rank", Weight.WAITING,
@@ -45,6 +45,8 @@ SIGNS = [
         r"non-zero (?:exit )?status", r"MPI_ABORT was invoked", r"Horovod has been shut down", r"Fatal Python error",
         r"terminated with (?:signal|exit code|exception)", r"Error in `", r"double free or corruption",
         r"srun: error", r"Container failed", r"WARN nvml\w{1,40}\(\) failed", r"KeyboardInterrupt",
-        r"DUE TO NODE FAILURE", r"Process received signal",
-        r"NCCL WARN (?:Call to(?!\sibv_open|\sibv_get)|Error|\[Proxy|Socket|Net : )"),
+        r"DUE TO NODE FAILURE", r"Process received signal"),
+    # Apart from its search for optional libraries and devices, NCCL warns only of failures.
+    Sign("unknown", Weight.ECHO, r"NCCL WARN",
+        unless=r"(?:to|not) (?:open|find|load)|ibv_open|ibv_get|dlvsym|NET/OFI|async|deprecated|ignor|No device"),
 ]  # fmt: skip

@@ -41,6 +41,7 @@ SIGNS = [
         r"efa_rdm_\w{1,8}_handle_error", r"Libfabric EFA provider has encountered", unless=_PLUGIN_ABSENT),
     # Images carry the plugin onto machines that have no EFA, where NCCL goes on without it.
     Sign("efa", Weight.HINT, rf"NET/OFI.{{0,40}}(?:{_PLUGIN_ABSENT})", explains=("none", "rdma-fallback")),
+    Sign("efa", Weight.HINT, r"WARN NET/OFI", unless=_PLUGIN_ABSENT, explains=UNEXPLAINED),
     Sign("mpi-fork", Weight.HINT,
         r"system call to create a child", r"The process that invoked fork was", r"warn-fork",
         r"operation involving a call to the", explains=(*UNEXPLAINED, "killed", "efa")),
