@@ -36,6 +36,7 @@ def test_a_folder_of_ranks_gives_the_table(tmp_path):
     (tmp_path / "logs").mkdir()
     for rank in range(4):
         (tmp_path / f"logs/rank{rank}.log").write_text(wait(rank, 50 + rank // 3) + "\x1b]0;title\x07")
+    (tmp_path / "logs/train.py").write_text("retry_on = 'CUDA out of memory'")
     code, out, _ = explain("logs", cwd=tmp_path)
     assert code == 0
     assert ["0-2", "50", "ALLREDUCE"] in [line.split() for line in out.splitlines()]
@@ -49,7 +50,7 @@ def test_no_cause_exits_3_and_says_what_to_turn_on(tmp_path):
     assert "NCCL_DEBUG=INFO" in out
 
 
-@pytest.mark.parametrize(("name", "said"), [("gone", "No such file"), ("empty", "no files"), ("bad.gz", "damaged")])
+@pytest.mark.parametrize(("name", "said"), [("gone", "No such file"), ("empty", "no logs"), ("bad.gz", "damaged")])
 def test_bad_input_is_one_line_and_exit_2(name, said, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "bad.gz").write_bytes(b"\x1f\x8b" + b"x" * 50)

@@ -40,6 +40,7 @@ def run_job(cluster, fault="", before="", nodes=(1, 2), options="", wait="wait")
         ),
         ("dist.all_reduce(torch.ones(4 + 400 * rank), group=group)", "desync", []),
     ],
+    ids=["healthy", "exception", "sigkill", "late rank", "unequal sizes"],
 )
 def test_a_fault_in_the_program(lab, fault, cause, ranks):
     log = run_job(lab(2), fault)

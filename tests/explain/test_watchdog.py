@@ -48,6 +48,7 @@ SITUATIONS = {
     "one is silent": ([wait(rank) for rank in (1, 2, 3)], "stalled-rank", [0]),
     "the last is silent": (["world_size=4", *map(wait, range(3))], "stalled-rank", [3]),
     "one says it is behind": ([wait(0), BEHIND], "stalled-rank", [2]),
+    "an excerpt": ([wait(rank) for rank in (0, 2, 3, 4)], "timeout", []),
     "one node's log": ([wait(rank) for rank in range(8, 16)], "timeout", []),
     "unnamed groups": ([wait(0, 90), wait(0, 95), wait(1, 90), wait(2, 60)], "timeout", []),
     "two groups": ([*in_group(3, 0, 0, 9), *in_group(3, 1, 1, 9), *in_group(4, 2, 0, 7)], "timeout", []),

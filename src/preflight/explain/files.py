@@ -11,6 +11,7 @@ from preflight.explain.sieve import BLOCK_BYTES
 from preflight.job.inputs import UsageError
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_NOT_LOGS = (".bin", ".ckpt", ".distcp", ".pkl", ".pt", ".pth", ".py", ".pyc", ".safetensors")  # in a job's folder
 
 
 def read_logs(paths: Iterable[Path]) -> Iterator[tuple[str, Iterator[bytes]]]:
@@ -18,9 +19,9 @@ def read_logs(paths: Iterable[Path]) -> Iterator[tuple[str, Iterator[bytes]]]:
         if str(path) == "-" or not path.is_dir():
             yield str(path), _chunks(path)
             continue
-        files = sorted(each for each in path.rglob("*") if each.is_file())
+        files = sorted(each for each in path.rglob("*") if each.is_file() and each.suffix not in _NOT_LOGS)
         if not files:
-            raise UsageError(f"there are no files in {path}")
+            raise UsageError(f"there are no logs in {path}")
         yield from ((str(each), _chunks(each)) for each in files)
 
 

@@ -139,7 +139,8 @@ class Watchdogs:
         heard = waiting | {rank for rank, _ in self._enqueued}
         size = max(world_size, max(heard) + 1)
         # Silence counts only when nearly all have spoken: the log may be an excerpt, or one node's.
-        nearly_all = size - len(heard) <= max(1, size // 8) and (len(waiting) >= 3 or size == world_size)
+        plausible_size = size == world_size or (len(waiting) >= 3 and size % 2 == 0)
+        nearly_all = plausible_size and size - len(heard) <= max(1, size // 8)
         whole_job = all(wait.rank == wait.rank_in_group for wait in waits)
         absent = sorted(behind or (set(range(size)) - heard if nearly_all and whole_job else ()))
         if not absent:

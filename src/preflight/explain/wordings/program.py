@@ -44,7 +44,8 @@ SIGNS = [
         r"Traceback \(most recent", r"terminate called", r"core dumped", r"exited on signal", r"Exited with exit code",
         r"non-zero (?:exit )?status", r"MPI_ABORT was invoked", r"Horovod has been shut down", r"Fatal Python error",
         r"terminated with (?:signal|exit code|exception)", r"Error in `", r"double free or corruption",
-        r"srun: error", r"Container failed", r"WARN nvml\w{1,40}\(\) failed", r"KeyboardInterrupt",
+        r"srun: error", r"Container failed", r"Out of bounds values ?: [1-9]", r"WARN Socket creation failed",
+        r"WARN nvml\w{1,40}\(\) failed", r"KeyboardInterrupt",
         r"DUE TO NODE FAILURE", r"Process received signal"),
     # Apart from its search for optional libraries and devices, NCCL warns only of failures.
     Sign("unknown", Weight.ECHO, r"NCCL WARN",

@@ -17,6 +17,7 @@ SIGNS = [
         own_fault=True, explains=UNEXPLAINED, unless="memlock limit may be"),
     Sign("rdma-connect", Weight.SPECIFIC,
         r"ibv_modify_qp(?:\(.{0,80}\))? failed", r"ibv_create_ah.{0,300}failed", r"ibv_query_gid failed",
+        r"Failed to modify QP",
         r"device is incompatible with the local", r"incompatible devices:", r"ibv_set_ece failed",
         unless=r"NCCL INFO (?!.*WARN)"),
     Sign("acs", Weight.SPECIFIC, _COMPLETION + r"4\b", r"Local protection error", own_fault=True, likely=True),

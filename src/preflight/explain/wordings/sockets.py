@@ -27,6 +27,8 @@ SIGNS = [
         rf"Bootstrap ?: Using (?:\[0\])?(?:{LOCAL_INTERFACE}|[\w.:-]{{1,24}}:(?:fe80:|169\.254\.))",
         rf"Using interface {LOCAL_INTERFACE}", rf"NET/Socket : Using.{{0,300}}\]{LOCAL_INTERFACE}",
         explains=("unreachable",)),
+    Sign("wrong-interface", Weight.HINT, r"ncclSystemError.{0,200}Cannot assign requested address",
+        r"Call to bind failed ?: Cannot assign", explains=("unknown",)),
     Sign("hostname", Weight.NETWORK,
         r"connect \[127\.[\d.]{5,11}\]", r"remote=\[127\.0\.1\.1\]", r"connect to \(?127\.0\.1\.1",
         r"Connection refused, remote=\[127\.", r"connectFullMesh failed.{0,300}remote=\[127\.",
