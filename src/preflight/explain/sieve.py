@@ -16,6 +16,7 @@ Reader = Callable[[int, bytes, list[bytes]], int]
 BLOCK_BYTES = 1 << 18
 _LOOK_AHEAD = 3
 _OVERLAP_BYTES = 1000
+_BYTES_PER_READING = 1000  # a huge line counts as many
 _REMEMBERED_BYTES = 24 << 20
 _REMEMBERED_WORDS = 100_000
 _BYTES_PER_ENTRY = 150
@@ -54,7 +55,7 @@ class Sieve:
                 numbers = list(accumulate((not line.endswith(b"\r") for line in lines), initial=first_number))
             for index in compress(count(), map(wanted.__contains__, shapes)):
                 shape = shapes[index]
-                self._readings[shape] += 1
+                self._readings[shape] += 1 + len(shape) // _BYTES_PER_READING
                 worth = read(numbers[index], lines[index], lines[index + 1 : index + 1 + _LOOK_AHEAD])
                 if self._readings[shape] >= worth:
                     wanted.remove(shape)
