@@ -11,10 +11,9 @@ JOB = """
 import datetime, os, signal, time, torch, torch.distributed as dist
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
 rank = dist.get_rank()
-group = dist.new_group(timeout=datetime.timedelta(seconds=3))
-dist.all_reduce(torch.ones(4), group=group)
+dist.all_reduce(torch.ones(4))
 {fault}
-dist.all_reduce(torch.ones(4), group=group)
+dist.all_reduce(torch.ones(4))
 dist.destroy_process_group()
 """
 
@@ -30,22 +29,27 @@ def run_job(cluster, fault="", before="", nodes=(1, 2), options="", wait="wait")
 @pytest.mark.parametrize(
     ("fault", "cause", "ranks"),
     [
-        ("", "none", []),
         ("if rank == 1: {}['label']", "application", [1]),
         ("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)", "killed", [1]),
         (
-            "if rank == 1: time.sleep(3)\ndist.monitored_barrier(group, datetime.timedelta(seconds=1))",
+            "if rank == 1: time.sleep(3)\ndist.monitored_barrier(timeout=datetime.timedelta(seconds=1))",
             "stalled-rank",
             [1],
         ),
-        ("dist.all_reduce(torch.ones(4 + 400 * rank), group=group)", "desync", []),
+        ("dist.all_reduce(torch.ones(4 + 400 * rank))", "desync", []),
     ],
-    ids=["healthy", "exception", "sigkill", "late rank", "unequal sizes"],
+    ids=["exception", "sigkill", "late rank", "unequal sizes"],
 )
 def test_a_fault_in_the_program(lab, fault, cause, ranks):
     log = run_job(lab(2), fault)
     explanation = explain_lines(log.splitlines())
     assert (explanation.cause, explanation.ranks) == (cause, ranks), log
+
+
+def test_a_healthy_job(lab):
+    # On one node, since two launchers race at their exit and one may then log an error.
+    log = run_job(lab(1), "print('summed')", nodes=[1], options="--nnodes 1 --nproc-per-node 2")
+    assert (explain_lines(log.splitlines()).cause, log.count("summed")) == ("none", 2), log
 
 
 def test_an_interface_that_does_not_exist(lab):
