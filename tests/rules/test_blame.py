@@ -138,3 +138,22 @@ def test_losing_every_node_blames_none(kind):
     assert scene.report().bad_hosts == ["n2"]
     scene.nodes["n1"].failure = Failure(kind, "gone")
     assert scene.problems() == ["node.agent fail job n1,n2"]
+
+
+@pytest.mark.parametrize(
+    ("said", "blame"),
+    [
+        ("RuntimeError: CUDA error: out of memory", "job"),
+        ("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable", "job"),
+        ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "job"),
+        ("RuntimeError: No CUDA GPUs are available", "job"),
+        ("OSError: [Errno 24] Too many open files", "job"),
+        ("NCCL WARN Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)", "job"),
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "node"),
+        ("RuntimeError: something that nobody has seen", "node"),
+    ],
+)
+def test_a_node_that_fails_alone_is_read_as_its_log_would_be(said, blame):
+    error = {"n2": Trouble("error", said)}
+    rounds = [("whole", "n1 n2", error), ("alone", "n1", {}), ("alone", "n2", error), ("whole", "n1", {})]
+    assert with_rounds(2, *rounds).problems() == [f"smoke.allreduce fail {blame} n2"]

@@ -1,11 +1,11 @@
 """The all-reduce itself, and who is to blame when it fails."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from preflight.agent.records.ranks import SWITCHES
+from preflight.explain.model import Explanation
 from preflight.facts import Round
 from preflight.job.hosts import fold
 from preflight.rules import rounds
@@ -18,11 +18,8 @@ from preflight.rules.view import Cluster, Node
 from preflight.rules.wording import count
 
 _ROWS = 8
-_NOT_THE_NODES_FAULT = re.compile(
-    "out of memory|Too many open files|shared memory|Duplicate GPU|same GPU|Cannot allocate|invalid device ordinal"
-    "|Resource temporarily unavailable|Unable to find address|no socket interface|signal 9 "
-    "|busy or unavailable|no kernel image|No CUDA GPUs|driver on your system is too old"
-)
+# Explained as the job's, but only for want of a better cause: a node that is cut off or stuck leaves the same lines.
+_SYMPTOMS = ("rendezvous", "stalled-rank", "timeout", "unreachable", "killed")
 _CHECK_THE_JOB = "check the job's torch, variables and limits, and who else uses the node"
 
 
@@ -115,9 +112,7 @@ def _culprits(cluster: Cluster, counted: list[Round], failed: list[Round]) -> It
 
     def of_host(host: str) -> Finding:
         summary = f"passes alone, but not with others: {_story(smallest[host], host)}"
-        if _lacks_resources(smallest[host], host):
-            return fail(JOB, summary, _CHECK_THE_JOB)
-        return fail(NODE, summary, "drain the node, and check its network adapters, firewall and kernel log")
+        return _blamed(smallest[host], host, summary, "drain the node, and check its adapters, firewall and kernel log")
 
     findings = [
         _fails_alone(cluster.all_nodes[host], smallest[host], counted, diagnosis) for host in diagnosis.fail_alone
@@ -155,17 +150,29 @@ def _fails_alone(node: Node, alone: Round, counted: list[Round], diagnosis: Diag
     summary = f"fails even alone{', narrowed to ' + ', '.join(guilty) if guilty else ''}: {story}"
     # Where every node fails the same way, the job is what they have in common.
     hardware = not diagnosis.nobody_passes or (guilty and alone.backend == "nccl" and len(diagnosis.members) == 1)
-    if hardware and not _lacks_resources(alone, node.name):
-        return fail(NODE, summary, "drain the node, and read its kernel log", hosts=[node.name])
-    return fail(JOB, summary, _CHECK_THE_JOB, hosts=[node.name])
+    return _blamed(alone, node.name, summary, "drain the node, and read its kernel log" if hardware else None)
 
 
-def _lacks_resources(round_: Round, host: str) -> bool:
-    """Errors that another user, or other settings, would not meet."""
+def _explained(round_: Round, host: str) -> Explanation:
+    """What `preflight explain` makes of the host's own errors."""
+    from preflight.explain.diagnose import explain_lines  # it compiles hundreds of patterns
+
     said = [round_.errors.get(host, "")]
     for rank in round_.ranks[host]:
-        said += [rank.trouble.detail if rank.trouble else "", *rank.warnings, *rank.output]
-    return _NOT_THE_NODES_FAULT.search(" ".join(said)) is not None
+        said += [*rank.warnings, *rank.output, rank.trouble.detail if rank.trouble else ""]
+    return explain_lines("\n".join(said).splitlines())
+
+
+def _blamed(round_: Round, host: str, summary: str, node_fix: str | None) -> Finding:
+    """On the node, given a fix for that, unless another user or other settings would not meet its errors."""
+    explanation = _explained(round_, host)
+    clear = explanation.cause not in (*_SYMPTOMS, "none", "unknown", "application")
+    evidence = {"cause": explanation.cause} if clear else {}
+    # A cgroup that is out of memory kills without a word.
+    killed = any(rank.trouble and "signal 9 " in rank.trouble.detail for rank in round_.ranks[host])
+    if node_fix and not killed and not (clear and explanation.blame in ("job", "application")):
+        return fail(NODE, summary, explanation.fix if clear else node_fix, hosts=[host], evidence=evidence)
+    return fail(JOB, summary, explanation.fix if clear else _CHECK_THE_JOB, hosts=[host], evidence=evidence)
 
 
 def _story(round_: Round, host: str | None = None) -> str:
