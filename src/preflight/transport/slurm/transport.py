@@ -5,11 +5,12 @@ import contextlib
 import hmac
 import json
 import secrets
+import time
 
 import ifaddr
 
 from preflight.agent import tcp
-from preflight.agent.records.wire import MAX_LINE_BYTES
+from preflight.agent.records.wire import HEARTBEAT, MAX_LINE_BYTES
 from preflight.facts import Failure, NodeFacts
 from preflight.job.hosts import Host
 from preflight.job.spec import Access
@@ -20,6 +21,7 @@ from preflight.transport.slurm.step import Step
 
 _START_SECONDS = 300  # a container image may have to be fetched
 _HELLO_SECONDS = 10
+_BEAT_SECONDS = 10
 _LAUNCHES = 4
 
 
@@ -85,13 +87,18 @@ class SlurmTransport(Transport):
         data = json.dumps(order).encode() + b"\n" + bundle.with_length
         await step.start(shell_script(access.python, access.setup, under_srun=True), data, access.srun_args)
 
-        async def settled() -> None:
-            while not (step.ended or step.dead or len(self._channels.keys() | step.failures.keys()) >= len(hosts)):
-                await self._changed.wait()
-                self._changed.clear()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(settled(), _START_SECONDS)
+        deadline = time.monotonic() + _START_SECONDS
+        next_beat = 0.0
+        while not (step.ended or step.dead or len(self._channels.keys() | step.failures.keys()) >= len(hosts)):
+            if time.monotonic() > deadline:
+                break
+            if time.monotonic() > next_beat:  # or those that came early would take us for dead
+                next_beat = time.monotonic() + _BEAT_SECONDS
+                for channel in self._channels.values():
+                    channel.send(HEARTBEAT)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _BEAT_SECONDS)
+            self._changed.clear()
         return step
 
     async def _welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
