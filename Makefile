@@ -26,6 +26,9 @@ demo: lab  ## Check a lab that has a few planted faults
 
 bench: lab  ## Time preflight beside its baselines
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.explain
+	$(BIN)/python -m benchmarks.gate
 
 catalogue: $(BIN)/preflight
 	$(BIN)/python -m preflight.report.catalogue > checks/README.md
