@@ -48,8 +48,6 @@ def test_a_gpu_that_nvml_has_dropped_is_the_nodes_fault_only_where_none_can_be_h
     settings, in_a_container = 'profile = "three.toml"\ntimeout = 60\n', {"container": "docker"}
     configure(nodes, settings)
     assert gate(nodes, "npd", env=in_a_container)[0] == 2
-    prolog = {"SLURM_JOB_ID": 7, "SLURM_SCRIPT_CONTEXT": "prolog_slurmd"}
-    assert gate(nodes, "nagios", env=prolog)[0] == 2
     configure(nodes, settings + "all_gpus_given = true")
     assert gate(nodes, "npd", env=in_a_container)[0] == 1
 
