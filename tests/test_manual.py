@@ -12,6 +12,7 @@ import pytest
 import preflight
 from tests.lab import hardware
 from tests.lab.cluster import NodeSpec
+from tests.lab.slurm import Slurm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "checks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +37,23 @@ def test_commands(lab, page, node, prints):
     runs += [cluster.run(sys.executable, "-c", program) for program in blocks(page, "python")]
     assert [each for each in runs if each.returncode] == []
     assert prints in "".join(each.stdout for each in runs)
+
+
+def test_commands_in_an_allocation(lab):
+    """The page's other blocks install the hooks and submit the sbatch script, as the gates' tests do."""
+    cluster = lab(3, sshd=False)
+    shutil.copytree(ROOT / "examples", cluster.folder / "examples")
+    done = Slurm(cluster).run("bash", "-ec", blocks("docs/slurm.md", "sh")[0], timeout=600)
+    assert (done.returncode, done.stdout.count("trained on 2 ranks")) == (0, 2), done
+
+
+def test_commands_that_read_logs(lab):
+    cluster = lab(0)
+    (cluster.folder / "logs").mkdir()
+    for name in ("slurm-4242.out", "dmesg.txt", "logs/rank3.log"):
+        (cluster.folder / name).write_text("torch.OutOfMemoryError: CUDA out of memory.\n")
+    done = cluster.run("bash", "-ec", f"kubectl() {{ cat dmesg.txt; }}\n{blocks('docs/explain.md', 'sh')[0]}")
+    assert (done.returncode, done.stdout.count("gpu-oom")) == (0, 3), done
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -22,7 +22,9 @@ def explain(*arguments, cwd, stdin=b""):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
-@pytest.mark.parametrize("content", [FAILED, gzip.compress(FAILED), gzip.compress(FAILED)[:-6]])
+@pytest.mark.parametrize(
+    "content", [FAILED, gzip.compress(FAILED), gzip.compress(FAILED)[:-6]], ids=["plain", "gzip", "cut"]
+)
 def test_json_from_standard_input(content, tmp_path):
     code, out, _ = explain("-", "--format", "json", cwd=tmp_path, stdin=content)
     answer = json.loads(out)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the lab needs: Debian packages (as root), and into .lab/ two releases of libnccl and two bare Pythons.
+# Installs what the lab needs: Debian packages (as root), and into .lab/ libnccl, Pythons, Kubernetes, a kernel.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
