@@ -45,7 +45,7 @@ class Notes:
     def _read_line(self, file: str, file_rank: int | None, number: int, raw: bytes, following: list[bytes]) -> int:
         line = clean(raw)
         text = line + continuation(line, following)
-        lowered = line.lower()
+        cues = self._sieve.cues_in(line)
 
         def locate(position: int) -> tuple[Speaker, Evidence]:
             speaker = speaker_at(text, position)
@@ -55,7 +55,7 @@ class Notes:
             return speaker, Evidence(file, number, _quote(line, position))
 
         worth, explained = _READINGS_IF_BLANK, False
-        for wording, sign, found in self._matches(text, lowered):
+        for wording, sign, found in self._matches(text, len(line), cues):
             speaker, evidence = locate(found.start())
             if sign is None:
                 self.setting.note(wording, found, speaker, evidence)
@@ -74,18 +74,18 @@ class Notes:
             speaker, evidence = locate(raised[1])
             self._add(Clue(raised[0], evidence, speaker))
             worth = max(worth, _READINGS_IF_CLUE)
-        if any(cue in lowered for cue in watchdog.CUES) and self.watchdogs.read(text, len(line), locate):
+        if any(cue in cues for cue in watchdog.CUES) and self.watchdogs.read(text, len(line), locate):
             return _READINGS_IF_ROLL_CALL
         return worth
 
-    def _matches(self, text: str, lowered_line: str) -> Iterator[tuple[Wording, Sign | None, re.Match[str]]]:
-        for cue in filter(lowered_line.__contains__, self._by_cue):
-            for wording, sign in self._by_cue[cue]:
+    def _matches(self, text: str, length: int, cues: list[str]) -> Iterator[tuple[Wording, Sign | None, re.Match[str]]]:
+        for cue in cues:
+            for wording, sign in self._by_cue.get(cue, ()):
                 for _, found in zip(range(_MATCHES_PER_LINE), wording.pattern.finditer(text), strict=False):
                     start = found.start()
-                    around = text[max(0, start - 400) : min(found.end() + 200, max(found.end(), len(lowered_line)))]
+                    around = text[max(0, start - 400) : min(found.end() + 200, max(found.end(), length))]
                     excused = sign and sign.unless and re.search(sign.unless, around, re.IGNORECASE)
-                    if start < len(lowered_line) and not excused:
+                    if start < length and not excused:
                         yield wording, sign, found
 
     def _add(self, clue: Clue) -> None:
