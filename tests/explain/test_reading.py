@@ -70,6 +70,14 @@ def test_a_failure_is_found_across_any_block_boundary(filler):
         assert (explanation.ranks, explanation.evidence[0].line) == ([3], before.count(b"\n") + 1)
 
 
+def test_a_failure_is_found_among_lines_that_never_repeat():
+    chance = random.Random(4)
+    lines = ["".join(chance.choices("ghijklm ", k=60)) + chance.choice(["", " error"]) for _ in range(9000)]
+    lines[7000] = "[rank3]: CUDA out of memory"
+    explanation = explain_logs([("log", (f"{line}\n".encode() for line in lines))])
+    assert (explanation.ranks, explanation.evidence[0].line) == ([3], 7001)
+
+
 def test_spliced_and_damaged_logs_never_crash_it():
     chance = random.Random(3)
     pieces = [log[:300].encode() for _, log in CASES] + [wait(1, size=5).encode(), b"9" * 5000, chance.randbytes(99)]

@@ -10,7 +10,7 @@ PASSED_ON = Sign("unknown", Weight.ECHO)
 
 # A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
 _EXCEPTION = re.compile(
-    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - )"
+    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - |^E {1,12}|\d\d:\d\d:\d\d(?:[.,]\d{1,9})? {1,3}|^`{1,3}|\bERROR {1,3})"
     r"(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
     r"|StopIteration))(?:: (?P<message>.{0,400})|:?$)"
 )

@@ -66,8 +66,7 @@ class Notes:
                     continue
                 speaker = self.setting.reported
             named = found.groupdict()
-            ranks = tuple(map(int, re.findall(r"\d{1,7}", named.get("ranks") or "")))
-            self._add(Clue(sign, evidence, speaker, ranks, named.get("host")))
+            self._add(Clue(sign, evidence, speaker, _culprits(named), named.get("host")))
             worth = max(worth, _READINGS_IF_CLUE)
             explained |= sign.weight > Weight.ECHO
         if not explained and (raised := exceptions.find_exception(line)):
@@ -94,6 +93,15 @@ class Notes:
             self._known.add(key)
             self._counts[clue.sign] += 1
             self.clues.append(clue)
+
+
+def _culprits(named: dict[str, str | None]) -> tuple[int, ...]:
+    ranks, present = (
+        {int(rank) for rank in re.findall(r"\d{1,7}", named.get(key) or "")} for key in ("ranks", "present")
+    )
+    if present and max(present) + 1 < 2 * len(present):  # gaps tell something only if most ranks are there
+        ranks = set(range(max(present))) - present
+    return tuple(sorted(ranks))
 
 
 def _quote(line: str, position: int) -> str:

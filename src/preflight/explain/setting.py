@@ -17,8 +17,9 @@ _REPORT_SECTION = Wording(r"Failures:$")
 _REPORT_ROOT = Wording(r"Root Cause \(first")
 _VERSION = Wording(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
 _INTERFACE = Wording(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
-_NETWORK = Wording(r"Using network (\w{1,12})")
-_JOINED = [Wording(r"All distributed processes registered"), Wording(r"LOCAL_RANK: \d{1,3} - CUDA_VISIBLE")]
+_NETWORK = Wording(r"Using (?:internal )?network (\w{1,12})")
+_JOINED = Wording(r"All distributed processes registered")
+_DEVICES = Wording(r"LOCAL_RANK: \d{1,3} - CUDA_VISIBLE")  # after joining, but before it in old releases
 _NO_RDMA = [Wording(r"NET/IB : No device found"), Wording(r"Failed to open libibverbs")]
 _RDMA_MEANT = [
     Wording(r"NCCL_IB_HCA set"),
@@ -26,11 +27,13 @@ _RDMA_MEANT = [
     Wording(r"NET/Socket : Using.{0,300}\]ib"),
     Wording(r"Bootstrap ?: Using (?:\[0\])?ib"),
     Wording(r"NET/IB : Using"),
+    Wording(r"NCCL_IB_(?:GID_INDEX|TC|SL) set"),
+    Wording(r"Link.layer: {0,30}InfiniBand"),
 ]
 _TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]
 WORDINGS = [
     *(MEMBER, _REPORT_HOST, _REPORT_RANK, _REPORT_SECTION, _REPORT_ROOT, _VERSION, _INTERFACE, _NETWORK),
-    *(*_WORLD, *_JOINED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
+    *(*_WORLD, _JOINED, _DEVICES, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
 ]
 
 _NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous", "killed"))
@@ -49,6 +52,7 @@ class Setting:
         self.reported_is_bystander = False  # torchrun itself kills those, once the first has failed
         self.failed_ranks: set[int] = set()  # all that it lists
         self._members: set[int] = set()
+        self._went_on = False  # after the last member announced itself
         self._seen: dict[Wording, dict[tuple[str | None, str], Evidence]] = defaultdict(dict)
 
     @property
@@ -63,6 +67,9 @@ class Setting:
             self.world_size = max(self.world_size, int(value))
         if wording is MEMBER:
             self._members.add(int(found[1]))
+            self._went_on = False
+        elif wording is _DEVICES:
+            self._went_on = True
         elif wording in (_REPORT_SECTION, _REPORT_ROOT):
             self.reported_is_bystander = wording is _REPORT_SECTION
         elif wording is _REPORT_HOST:
@@ -78,7 +85,7 @@ class Setting:
 
     def clues(self) -> Iterator[Clue]:
         for (_, size), evidence in list(self._seen[MEMBER].items())[:1]:
-            if (missing := set(range(int(size))) - self._members) and not self._saw(_JOINED):
+            if (missing := set(range(int(size))) - self._members) and not (self._went_on or self._seen[_JOINED]):
                 yield Clue(_NEVER_JOINED, evidence, Speaker(), tuple(sorted(missing)))
         versions = {version: evidence for (_, version), evidence in self._seen[_VERSION].items()}
         if len(versions) > 1:

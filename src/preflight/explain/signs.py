@@ -34,7 +34,7 @@ class Wording:
     """A pattern with some plain words outside any group. They are its cue: only lines that have them are matched.
 
     Case is ignored and spaces are optional, since wrapping loses them. Every repeat is bounded, so matching is linear.
-    The groups `ranks` and `host` name culprits.
+    The groups `ranks` and `host` name culprits; `present` lists the other ranks.
     """
 
     source: str
