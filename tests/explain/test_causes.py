@@ -117,6 +117,13 @@ CASES = [
     ("desync", warn("Your program may be hanging, this may be caused by a collective mismatch around rank 1")),
     ("application", "E       ValueError: the batch is empty"),
     ("unknown", "*** An error occurred in MPI_Init_thread"),
+    ("unknown", warn("Cuda failure 999 'unknown error'")),
+    ("unknown", "Error: words that no rule knows"),
+    ("wrong-interface", "RuntimeError: [pair.cc:9] address family mismatch"),
+    ("hostname", "RuntimeError: [enforce fail at device.cc:9] rp != nullptr. Unable to find address for: gpu1"),
+    ("no-interface", "RuntimeError: [enforce fail at device.cc:9] ifa != nullptr. Unable to find address for: eth9"),
+    ("application", "mpirun was unable to find the specified executable file"),
+    ("efa", "fi_domain(): a.c:9, ret=-12 (Cannot allocate memory)"),
 ]
 
 

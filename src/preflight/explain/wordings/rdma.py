@@ -8,9 +8,10 @@ _PLUGIN_ABSENT = r"only EFA provider is supported|initialization failed|Unable t
 SIGNS = [
     Sign("rdma-memory", Weight.SPECIFIC,
         r"ibv_reg_(?:dmabuf_)?mr\w{0,8}(?:\(.{0,120}\))? failed",
-        r"ibv_create_(?:qp|cq|srq)\w{0,4}(?:\(.{0,120}\))? failed", r"ibv_alloc_pd failed",
-        r"ibv_\w{1,20}: Cannot allocate memory", r"failed to create (?:UD|RC|DC)I? QP.{0,200}Cannot allocate",
-        r"Couldn't (?:allocate|register) MR", r"Failed to register (?:memory|MR\b)(?!.{0,60}plugin)",
+        r"ibv_create_(?:qp|cq|srq)\w{0,4}(?:\(.{0,120}\))? failed", r"memory registration failed",
+        r"ibv_alloc_pd failed", r"ibv_\w{1,20}: Cannot allocate memory",
+        r"failed to create (?:UD|RC|DC)I? QP.{0,200}Cannot allocate", r"Couldn't (?:allocate|register) MR",
+        r"Failed to register (?:memory|MR\b)(?!.{0,60}plugin)",
         r"ibv_(?:reg_mr|create_qp|create_cq)\w{0,8}(?:\(\))? (?:returned|error)", r"mlx5dv_devx_umem_reg.{0,60}failed",
         r"Couldn't create (?:CQ|QP)\b", r"mr != nullptr",
         r"Unable to register memory.{0,80}Cannot allocate", own_fault=True, unless="UCX "),
@@ -62,6 +63,7 @@ SIGNS = [
         r"EFA (?:device|provider).{0,40}(?:not found|failed)",
         r"NET/OFI (?:Unable to|Failed to|Error|Could not) (?:register|insert|retrieve|post|create|open|bind|enable)",
         r"fi_(?:av_open|av_insert|mr_reg\w{0,4}|endpoint|domain|enable)(?:\(\))? failed",
+        r"\bfi_\w{1,20}\(\): .{0,120}ret=-",
         r"efa_rdm_\w{1,8}_handle_error", r"Libfabric EFA provider has encountered", unless=_PLUGIN_ABSENT),
     # Images carry the plugin onto machines that have no EFA, where NCCL goes on without it.
     Sign("efa", Weight.HINT, rf"NET/OFI.{{0,40}}(?:{_PLUGIN_ABSENT})", explains=("none", "rdma-fallback")),
