@@ -38,7 +38,7 @@ def progress_bar(chance):
 
 
 def prose(chance):
-    """No two lines alike, as when a job prints its samples: the slow case."""
+    """No two lines alike, as when a job prints its samples."""
     words = ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(2, 9))) for _ in range(5000)]
     frequencies = list(itertools.accumulate(1 / place for place in range(1, len(words) + 1)))
     while True:
