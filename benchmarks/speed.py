@@ -6,7 +6,7 @@ import time
 
 from tests.lab.cluster import PREFLIGHT, Lab, ip, missing
 
-REPEATS = 5
+REPEATS = 3
 
 ONE_ALL_REDUCE = """
 import torch, torch.distributed as dist

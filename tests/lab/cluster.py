@@ -65,6 +65,7 @@ class Result:
         self.code, self.out, self.err, self.report = process.returncode, process.stdout, process.stderr, report
 
     def __getitem__(self, key):
+        assert self.report, f"no report: {self.code}\n{self.err}"
         return self.report[key]
 
     def __repr__(self):

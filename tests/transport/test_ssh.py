@@ -1,5 +1,7 @@
 """If `ssh HOST` works, so should preflight."""
 
+import sys
+
 import pytest
 
 from tests.lab.cluster import PREFLIGHT, ip
@@ -97,3 +99,11 @@ def test_via_takes_commands_that_split_their_words_again_and_those_that_do_not(l
     result = cluster.check("n1,n99", *QUICK, "--via", "ssh {host}")
     assert (result.failures, result["good_hosts"]) == ([("node.reachable", "job", ["n99"])], ["n1"])
     assert "unknown host" in summary(result)
+
+
+def test_logins_side_by_side_share_no_state(lab):
+    """With threads switched as often as Python can, so that a race shows in one run."""
+    program = "import sys; sys.setswitchinterval(1e-6); from preflight.cli.app import main; main()"
+    hosts = [f"root@n1:{'0' * zeros}22" for zeros in range(4)] + ["n1", "n1:22", ip("n1"), f"root@{ip('n1')}"]
+    done = lab(1).run(sys.executable, "-c", program, "check", *hosts, *QUICK)
+    assert (done.returncode, done.stderr) == (0, "")

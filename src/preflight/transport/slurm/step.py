@@ -21,6 +21,7 @@ _PER_TASK = re.compile(
 _LAUNCH_FAILED = re.compile(r"Task launch for \S+ failed on node (\S+): (.*)")
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: (.*)")
 _GRACE_SECONDS = 5
+_LAST_WORDS_SECONDS = 2
 
 
 def _command(hosts: list[str], script: str, more: list[str], env: Mapping[str, str]) -> list[str]:
@@ -39,7 +40,7 @@ class Step:
     def __init__(self, hosts: list[str], on_change: Callable[[], None]) -> None:
         self.hosts, self._on_change = hosts, on_change
         self.dead: dict[str, str] = {}  # slurmd didn't answer
-        self.failures: dict[str, Failure] = {}
+        self.exited: dict[str, str] = {}
         self.reached: set[str] = set()
         self.ended: str | None = None  # with srun's last word
         self._task_of: dict[str, str] = {}
@@ -93,15 +94,20 @@ class Step:
             self.dead[found[1]] = found[2]
         elif found := _TASK_ENDED.match(line):
             for host in parse_hosts([found[1]]):
-                self.failures[host.name] = self._why(self._said[self._task_of.get(host.name, "")], found[2])
+                self.exited[host.name] = found[2]
         elif found := re.match(r"(\d+): (.+)", line):
             self._said[found[1]] = [*self._said[found[1]][-20:], found[2]]
             if found[2].startswith(f"{MARK}node "):
                 self._task_of[found[2].split()[-1]] = found[1]
                 self.reached.add(found[2].split()[-1])
 
-    @staticmethod
-    def _why(said: list[str], ending: str) -> Failure:
+    async def wait_for_last_words(self) -> None:
+        """srun may report that a task has ended before it prints what the task said."""
+        if self.exited:
+            await asyncio.wait([self._reading], timeout=_LAST_WORDS_SECONDS)
+
+    def why_it_exited(self, host: str) -> Failure:
+        said, ending = self._said[self._task_of.get(host, "")], self.exited[host]
         words = [line.removeprefix(MARK) for line in said if line.startswith(MARK)]
         last = next((line for line in reversed(said) if not line.startswith(MARK)), ending)
         if "setup-failed" in words:

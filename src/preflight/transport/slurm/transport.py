@@ -70,7 +70,7 @@ class SlurmTransport(Transport):
         finally:
             server.close()
         for host in (host for host in hosts if host not in self._channels or step.dead):
-            self._failures[host] = step.failures.get(host) or _no_agent(step, host)
+            self._failures[host] = step.why_it_exited(host) if host in step.exited else _no_agent(step, host)
 
     async def _run_step(self, hosts: list[str], port: int) -> Step:
         access = self._access
@@ -89,7 +89,7 @@ class SlurmTransport(Transport):
 
         deadline = time.monotonic() + _START_SECONDS
         next_beat = 0.0
-        while not (step.ended or step.dead or len(self._channels.keys() | step.failures.keys()) >= len(hosts)):
+        while not (step.ended or step.dead or len(self._channels.keys() | step.exited.keys()) >= len(hosts)):
             if time.monotonic() > deadline:
                 break
             if time.monotonic() > next_beat:  # or those that came early would take us for dead
@@ -99,6 +99,7 @@ class SlurmTransport(Transport):
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _BEAT_SECONDS)
             self._changed.clear()
+        await step.wait_for_last_words()
         return step
 
     async def _welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

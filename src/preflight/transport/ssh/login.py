@@ -37,7 +37,6 @@ class _DroppedError(NodeError):
 class Logins:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())
         self._lock = threading.Lock()
         self._gateways: dict[tuple[str, ...], Future[fabric.Connection]] = {}
         self._proxies: list[subprocess.Popen[bytes]] = []
@@ -78,8 +77,10 @@ class Logins:
             "auth_strategy": UserKeys(settings, advice),
         }
         options |= dict.fromkeys(("timeout", "banner_timeout", "auth_timeout", "channel_timeout"), HANDSHAKE_SECONDS)
+        # One each: a connection empties and refills its configuration, which another thread would see half done.
+        config = fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig())
         connection = fabric.Connection(
-            settings.hostname, settings.user, settings.port, config=self._config, connect_kwargs=options
+            settings.hostname, settings.user, settings.port, config=config, connect_kwargs=options
         )
         connection.client.set_missing_host_key_policy(known)
         started = time.monotonic()
