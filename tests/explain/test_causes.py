@@ -23,6 +23,10 @@ def report(rank, code, host="gpu2", section="Root Cause (first observed failure)
     return f"{section}\n  host      : {host}\n  rank      : {rank} (local_rank: 1)\n  exitcode  : {code} (pid: 9)\n"
 
 
+def mismatch(rank, rival):
+    return f"Rank {rank} is running collective: A(Size=1), but Rank {rival} is running collective: A(Size=2)\n"
+
+
 NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:9, unhandled system error\n"
 PEER_GONE = warn("socketProgress: Connection closed by remote peer gpu2<5000>")
 TIMED_OUT = "[rank0]: RuntimeError: [unbound_buffer.cc:81] Timed out waiting 9000ms for recv operation to complete\n"
@@ -124,6 +128,17 @@ CASES = [
     ("no-interface", "RuntimeError: [enforce fail at device.cc:9] ifa != nullptr. Unable to find address for: eth9"),
     ("application", "mpirun was unable to find the specified executable file"),
     ("efa", "fi_domain(): a.c:9, ret=-12 (Cannot allocate memory)"),
+    ("desync", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."),
+    ("application", 'Traceback: File "a.py", line 9, in f raise ValueError(why) ValueError: the batch is empty'),
+    ("application", "RuntimeError: Distributed package doesn't have NCCL built in"),
+    ("application", warn("Cuda failure 3 'initialization error'", source="misc/cudawrap.cc:9") + "KeyError: 'x'"),
+    ("mig", 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":9'),
+    ("gpu-ecc", "XidCriticalError: Xid=48 on Device=GPU-1"),
+    ("unreachable", warn("Connect to [10.1.0.2](http://10.1.0.2/)<5000> failed : No route to host")),
+    ("unreachable", "ORTE does not know how to route a message to the specified daemon"),
+    ("rendezvous", "The worker group startup timed out after 9 seconds"),
+    ("timeout", "No available shared memory broadcast block found in 60 seconds."),
+    ("ssh", "The authenticity of host 'gpu2' can't be established."),
 ]
 
 
@@ -157,6 +172,10 @@ def test_every_wording_compiles_and_has_a_cue():
         ("(VllmWorker rank=2 pid=7) KeyError: 'x'", [2], []),
         ("[Rank 4] NCCL watchdog thread terminated with exception: CUDA error: device-side assert triggered", [4], []),
         (report(9, -9), [9], ["gpu2"]),
+        (mismatch(0, 2) + mismatch(2, 0), [], []),
+        (mismatch(0, 2) + mismatch(2, 0) + mismatch(1, 2), [2], []),
+        (mismatch(0, 2) + mismatch(1, 2) + mismatch(3, 0), [], []),
+        ("[rank: 3] Child process with PID 9 terminated with code -9.", [3], []),
         ("KeyError: 'x'\n" + report(9, 1), [9], ["gpu2"]),
         ("[1,5]<stderr>:KeyError: 'x'", [5], []),
         (" 12: KeyError: 'x'", [12], []),

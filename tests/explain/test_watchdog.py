@@ -48,6 +48,18 @@ SITUATIONS = {
     "one is silent": ([wait(rank) for rank in (1, 2, 3)], "stalled-rank", [0]),
     "the last is silent": (["world_size=4", *map(wait, range(3))], "stalled-rank", [3]),
     "one says it is behind": ([wait(0), BEHIND], "stalled-rank", [2]),
+    "the sizes count the ranks": (
+        [wait(rank, 5, "_ALLGATHER_BASE", 8).replace("Out=8", "Out=32") for rank in range(3)],
+        "stalled-rank",
+        [3],
+    ),
+    "the first of five is silent": ([wait(rank) for rank in range(1, 5)], "stalled-rank", [0]),
+    "a record is lost": ([*map(wait, (0, 1, 3)), "[Rank 2] Some NCCL operations have failed"], "timeout", []),
+    "heard only in another group": (
+        [*(line for rank in (0, 1, 3) for line in in_group(1, rank, rank, 90)), BEHIND],
+        "stalled-rank",
+        [2],
+    ),
     "an excerpt": ([wait(rank) for rank in (0, 2, 3, 4)], "timeout", []),
     "one node's log": ([wait(rank) for rank in range(8, 16)], "timeout", []),
     "unnamed groups": ([wait(0, 90), wait(0, 95), wait(1, 90), wait(2, 60)], "timeout", []),

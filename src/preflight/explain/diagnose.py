@@ -109,7 +109,9 @@ def _verdict(deciding: list[Clue], notes: Notes) -> Verdict:
         verdict = notes.watchdogs.verdict(notes.setting.world_size)
         verdict.evidence = verdict.evidence or evidence
         return verdict
-    ranks = {rank for clue in deciding for rank in clue.ranks}
+    ranks = {rank for clue in deciding if not clue.sign.pairwise for rank in clue.ranks}
+    if len(pairs := {clue.ranks for clue in deciding if clue.sign.pairwise}) > 1:
+        ranks |= set.intersection(*map(set, pairs))  # the one that all the others disagree with
     for speaker in (clue.speaker for clue in deciding if clue.sign.own_fault):
         if speaker.rank is not None:
             ranks.add(speaker.rank)

@@ -8,12 +8,18 @@ CUES = ("error", "exception", "stopiteration")
 RAISED = Sign("application", Weight.CRASH, own_fault=True, likely=True)
 PASSED_ON = Sign("unknown", Weight.ECHO)
 
-# A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
-_EXCEPTION = re.compile(
-    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - |^E {1,12}|\d\d:\d\d:\d\d(?:[.,]\d{1,9})? {1,3}|^`{1,3}|\bERROR {1,3})"
+_NAMED = (
     r"(?P<name>(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,50}(?:Error|Exception)|Exception"
     r"|StopIteration))(?:: (?P<message>.{0,400})|:?$)"
 )
+# A class name that opens the message: only a launcher's prefix, or a progress bar, may stand before it.
+_EXCEPTION = re.compile(
+    r"(?:^ {0,8}|[\]):>|│] {0,3}|\dZ | - |^E {1,12}|\d\d:\d\d:\d\d(?:[.,]\d{1,9})? {1,3}|^`{1,3}|\bERROR {1,3})"
+    + _NAMED
+)
+# A traceback that lost its line ends has the exception after its frames.
+_FRAME = re.compile(r'File "[^"]{1,300}", line \d')
+_AFTER_FRAMES = re.compile(r" (?<!raise )(?<!except )" + _NAMED)
 _NOT_RAISED = re.compile(r"warn|\binfo\b|\bdebug\b|\bexcept\b|\braise\b|ignor|retry|^\W{0,3}W\d{3,4} ", re.IGNORECASE)
 _WRAPPERS = re.compile(
     r"ChildFailed|Process(?:Raised|Exited)|CalledProcess|Signal|Dist(?:Backend|Network|Store)|Rendezvous|Horovod|Ray"
@@ -32,7 +38,9 @@ def find_exception(text: str) -> tuple[Sign, int] | None:
     """What the line's exception is a sign of, and where it starts."""
     found = _EXCEPTION.search(text)
     if not found or _NOT_RAISED.search(text, max(0, found.start() - 200), found.start("name")):
-        return None
+        frame = _FRAME.search(text)
+        if not (frame and (found := _AFTER_FRAMES.search(text, frame.end()))):
+            return None
     name, message = found["name"], found["message"] or ""
     wrapper = _WRAPPERS.search(name) or (name == "Exception" and not message.strip())  # as torch's spawn raises it
     passed_on = not _PLAIN_BUGS.fullmatch(name) and (wrapper or _NOT_THE_PROGRAM.search(message))

@@ -96,12 +96,12 @@ class Notes:
 
 
 def _culprits(named: dict[str, str | None]) -> tuple[int, ...]:
-    ranks, present = (
-        {int(rank) for rank in re.findall(r"\d{1,7}", named.get(key) or "")} for key in ("ranks", "present")
+    ranks, present, rival = (
+        {int(rank) for rank in re.findall(r"\d{1,7}", named.get(key) or "")} for key in ("ranks", "present", "rival")
     )
     if present and max(present) + 1 < 2 * len(present):  # gaps tell something only if most ranks are there
         ranks = set(range(max(present))) - present
-    return tuple(sorted(ranks))
+    return tuple(sorted(ranks | rival))
 
 
 def _quote(line: str, position: int) -> str:

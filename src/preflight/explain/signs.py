@@ -34,7 +34,7 @@ class Wording:
     """A pattern with some plain words outside any group. They are its cue: only lines that have them are matched.
 
     Case is ignored and spaces are optional, since wrapping loses them. Every repeat is bounded, so matching is linear.
-    The groups `ranks` and `host` name culprits; `present` lists the other ranks.
+    The groups `ranks` and `host` name culprits; `present` lists the other ranks; `rival` disagrees with `ranks`.
     """
 
     source: str
@@ -62,6 +62,7 @@ class Sign:
         *wordings: str,
         own_fault: bool = False,
         likely: bool = False,
+        pairwise: bool = False,
         blame: Blame | None = None,
         unless: str | None = None,
         explains: tuple[Cause, ...] = (),
@@ -71,6 +72,7 @@ class Sign:
         self.wordings = [Wording(each) for each in wordings]
         self.own_fault = own_fault  # whoever prints it is a culprit, and no mere witness
         self.likely = likely or weight < Weight.CRASH
+        self.pairwise = pairwise  # it names two ranks that disagree, and either may be the culprit
         self.blame = blame  # where it isn't the cause's usual one
         self.unless = unless  # a pattern that makes the line mean something else
         self.explains = explains  # the answers that this is the reason for

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from preflight.explain.model import Cause, Evidence, Waiters
 from preflight.explain.speaker import Speaker
 
-CUES = ("watchdog", "worknccl", "last enqueued")
+CUES = ("watchdog", "worknccl", "last enqueued", "operations have failed")
 
 _WORK = re.compile(r"\[Rank ?(\d{1,7})\].{0,90}?WorkNCCL ?\(((?:[^()]|\(ms\)){0,250})")
 _FIELD = re.compile(r"(\w{1,20})(?:\(ms\))?=(\w{1,18})")
@@ -18,8 +18,10 @@ _PROGRESS = re.compile(
     r"[^\[]{0,300}?(?:(?:work|id): (?P<at>\d{1,18})[^\[]{0,20}?)?"
     r"[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,18})"
 )
+_GAVE_UP = re.compile(r"\[Rank (\d{1,7})\] Some NCCL operations have failed")
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")  # numbered for each pair, so they can't be compared
 _EQUAL_SIZES = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+_SHARDED = ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")  # one side is as many times larger as the group has ranks
 _MAX_RECORDS = 50_000
 
 
@@ -31,6 +33,7 @@ class Wait:
     operation: str | None
     elements: int | None
     timeout_ms: int | None
+    group_size: int | None
 
 
 @dataclass
@@ -48,29 +51,33 @@ class Watchdogs:
         self._group_of: dict[tuple[int, int | None], str] = {}  # by rank and sequence number
         self._enqueued: dict[tuple[int, str | None], tuple[int, Evidence]] = {}  # by rank and group
         self._labelled: set[int] = set()  # ranks whose global number is in the log
+        self._gave_up: set[int] = set()  # ranks whose watchdog fired, even if its record is lost
 
     def read(self, text: str, own_length: int, locate: Callable[[int], tuple[Speaker, Evidence]]) -> bool:
         """Whether the line had a record. Past `own_length`, the text is from the next lines."""
         found_any = False
-        for found in (*_WORK.finditer(text), *_PROGRESS.finditer(text)):
+        for found in (*_WORK.finditer(text), *_PROGRESS.finditer(text), *_GAVE_UP.finditer(text)):
             if found.start() >= own_length or len(self._waits) + len(self._enqueued) > _MAX_RECORDS:
                 continue
             found_any = True
             speaker, evidence = locate(found.start())
-            in_group = int(found[1] if found.re is _WORK else found["rank"])
+            in_group = int(found["rank"] if found.re is _PROGRESS else found[1])
             rank = in_group if speaker.rank is None else speaker.rank
             if speaker.rank is not None:
                 self._labelled.add(rank)
+            if (found.re is not _PROGRESS or found["at"]) and len(self._gave_up) < _MAX_RECORDS:
+                self._gave_up.add(rank)
             if found.re is _PROGRESS:
                 group = found["guid"] or found["id"]
                 self._enqueued[rank, group] = int(found["enqueued"]), evidence
                 if group and found["at"]:
                     self._group_of[rank, int(found["at"])] = group
-            elif "Timeout" in found[2]:  # or else the record was cut off, perhaps within a number
+            elif found.re is _WORK and "Timeout" in found[2]:  # or else it was cut off, perhaps within a number
                 fields = dict(_FIELD.findall(found[2]))
                 sequence, elements, timeout = (_number(fields.get(name)) for name in ("SeqNum", "NumelIn", "Timeout"))
                 self._waits.setdefault(
-                    Wait(rank, in_group, sequence, fields.get("OpType"), elements, timeout), evidence
+                    Wait(rank, in_group, sequence, fields.get("OpType"), elements, timeout, _group_size(fields)),
+                    evidence,
                 )
         return found_any
 
@@ -136,10 +143,13 @@ class Watchdogs:
             for (rank, its_group), (enqueued, evidence) in self._enqueued.items()
             if rank not in waiting and group in (None, its_group) and enqueued < (first.sequence or 0)
         }
-        heard = waiting | {rank for rank, _ in self._enqueued}
+        # Every rank answers a dump signal with the default group's counters, which say nothing of another group.
+        heard = waiting | self._gave_up | {rank for rank, its_group in self._enqueued if group in (None, its_group)}
+        if first.group_size and len(waiting) > 1:
+            world_size = max(world_size, first.group_size)
         size = max(world_size, max(heard) + 1)
         # Silence counts only when nearly all have spoken: the log may be an excerpt, or one node's.
-        plausible_size = size == world_size or (len(waiting) >= 3 and size % 2 == 0)
+        plausible_size = size == world_size or (len(waiting) >= 3 and (size % 2 == 0 or 0 not in heard))
         nearly_all = plausible_size and size - len(heard) <= max(1, size // 8)
         whole_job = all(wait.rank == wait.rank_in_group for wait in waits)
         absent = sorted(behind or (set(range(size)) - heard if nearly_all and whole_job else ()))
@@ -148,6 +158,12 @@ class Watchdogs:
         how = "never started it" if behind else "reported nothing"
         summary = f"{len(waiting)} of {size} ranks waited in {_describe(first)}; rank {absent[0]} {how}"
         return Verdict("stalled-rank", summary, absent, [*behind.values(), self._waits[first]], certain=bool(behind))
+
+
+def _group_size(fields: dict[str, str]) -> int | None:
+    part, whole = sorted(_number(fields.get(name)) or 0 for name in ("NumelIn", "NumelOut"))
+    sharded = fields.get("OpType") in _SHARDED and part and whole % part == 0
+    return whole // part if sharded and whole // part <= _MAX_RECORDS else None
 
 
 def _number(text: str | None) -> int | None:

@@ -2,7 +2,7 @@
 
 from preflight.explain.signs import UNEXPLAINED, Sign, Weight
 
-_XID = r"Xid \([^)]{1,30}\): "
+_XID = r"Xid(?<![a-z]Xid)(?: \([^)]{1,30}\): |=| error:? )"
 # NCCL names the source file, which tells where a bland CUDA error arose.
 _CUDA_FAILURE = r":\d{1,5} (?:\(\w{1,60}\) )?(?:NCCL )?WARN Cuda failure (?:\d{1,4} )?'?"
 _IN_TRANSPORT = r"(?:p2p|transport|shm)\.c[cu]:\d"
@@ -28,7 +28,7 @@ SIGNS = [
         r"No CUDA GPUs are available", r"no CUDA-capable device is detected", r"only supported with GPUs, no GPUs",
         r"cudaErrorNoDevice", r"CUDA_ERROR_NO_DEVICE", r"No supported gpu backend found", r"no GPU resources available",
         r"GPUs requested but none are available", r"No HIP GPUs are available",
-        r"requested GPUs.{0,60}none are available",
+        r"requested GPUs.{0,60}none are available", r"no supported devices found for platform CUDA",
         own_fault=True, likely=True, unless="warn(?! Cuda)"),
     Sign("gpu-isolation", Weight.SPECIFIC,
         r"nvmlDeviceGetHandleByPciBusId(?:_v2)?\(\) failed ?: Not Found", r"failed to open CUDA IPC handle",
@@ -42,11 +42,13 @@ SIGNS = [
     Sign("mig", Weight.HINT,
         r"MIG-(?:GPU-)?[0-9a-f]{8}", r"MIG[\s-]\dg\.\d{1,3}gb", r"nvidia\.com/mig-\d",
         r"MIG (?:mode )?(?:is |: )enabled", r"MIG devices:", r"MIG_CONFIG_DEVICES=\w",
-        r"CUDA_VISIBLE_DEVICES.{1,5}MIG-",
+        r"CUDA_VISIBLE_DEVICES.{1,5}MIG-", r"NVIDIA_VISIBLE_DEVICES=\d{1,2}:\d",
         explains=("duplicate-gpu", "invalid-device", "gpu-isolation", "unknown")),
     Sign("mig", Weight.SPECIFIC, r"not supported (?:on|with|in) MIG\b", r"invalid literal for int.{0,20}'MIG-",
         r"does not support MIG\b", r"MIG is not supported", r"could not convert.{0,30}MIG-",
         r"device error: MIG-"),
+    # A MIG slice may not ask NVML about its GPU, which torch's allocator does when memory runs short.
+    Sign("mig", Weight.CRASH, r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,200}CUDACachingAllocator", likely=True),
     Sign("gpu-busy", Weight.SPECIFIC,
         r"busy or unavailable", r"cudaErrorDevicesUnavailable", r"CUDA_ERROR_DEVICE_UNAVAILABLE",
         r"cudaErrorDeviceAlreadyInUse", r"CUDA_ERROR_CONTEXT_ALREADY_IN_USE", r"GPUs may be occupied by other",
@@ -64,7 +66,7 @@ SIGNS = [
         r"Out of memory error on GPU", r"Failed to allocate.{0,40}(?:device|GPU) memory", r"OOM when allocating tensor",
         r"torch\.(?:cuda\.)?OutOfMemoryError", r"RESOURCE_EXHAUSTED: Out of memory",
         own_fault=True,
-        unless=r"skipping|retrying|attempting to recover|\b(?:if|may|avoid)\b[a-z ]{0,60}out of memory"),
+        unless=r"than 1EB|skipping|retrying|attempting to recover|\b(?:if|may|avoid)\b[a-z ]{0,60}out of memory"),
     Sign("driver", Weight.SPECIFIC,
         r"Driver/library version mismatch", r"driver version is insufficient",
         r"NVIDIA driver on your system is too old", r"Found no NVIDIA driver", r"communicate with the NVIDIA driver",
