@@ -139,6 +139,12 @@ CASES = [
     ("rendezvous", "The worker group startup timed out after 9 seconds"),
     ("timeout", "No available shared memory broadcast block found in 60 seconds."),
     ("ssh", "The authenticity of host 'gpu2' can't be established."),
+    ("desync", warn("Mismatched collective detected")),
+    ("no-interface", warn("Socket creation failed : Address family not supported by protocol")),
+    ("rdma-memory", "UCX  WARN  failed to register region 0x1: Input/output error"),
+    ("invalid-device", "MisconfigurationException: You requested gpu: [0, 1]"),
+    ("gpu-oom", "ValueError: 9 GiB is needed, which is larger than the available KV cache memory"),
+    ("shm", "*** SIGBUS received at time=1 on cpu 3 ***"),
 ]
 
 
@@ -178,6 +184,9 @@ def test_every_wording_compiles_and_has_a_cue():
         ("[rank: 3] Child process with PID 9 terminated with code -9.", [3], []),
         ("KeyError: 'x'\n" + report(9, 1), [9], ["gpu2"]),
         ("[1,5]<stderr>:KeyError: 'x'", [5], []),
+        ("[5]<stderr>:KeyError: 'x'", [5], []),
+        ("-- Process 3 terminated with the following error:\nKeyError: 'x'", [3], []),
+        ("ProcessExitedException: process 2 terminated with signal SIGKILL", [2], []),
         (" 12: KeyError: 'x'", [12], []),
         ("1: KeyError: 'x'\n1: failed (exitcode: 1) local_rank: 3 (pid: 9)", [], []),
         ("gpu7: [rank58]: KeyError: 'x'", [58], ["gpu7"]),

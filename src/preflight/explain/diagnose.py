@@ -117,7 +117,7 @@ def _verdict(deciding: list[Clue], notes: Notes) -> Verdict:
             ranks.add(speaker.rank)
         elif speaker.task is not None and not notes.setting.under_torchrun:
             ranks.add(speaker.task)
-    # Older torch prints no rank, but torchrun reports the one that failed.
+    # Older torch prints no rank, but its launcher reports the one that failed.
     if not ranks and deciding[0].sign.own_fault and ADVICE[cause].blame == "application":
         reported = notes.setting.failed_ranks
         ranks = reported if len(reported) == 1 else set()

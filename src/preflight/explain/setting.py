@@ -15,6 +15,7 @@ _REPORT_HOST = Wording(rf"host      : ({HOST})")  # torchrun's closing report
 _REPORT_RANK = Wording(r"rank      : (\d{1,7}) \(local_rank")
 _REPORT_SECTION = Wording(r"Failures:$")
 _REPORT_ROOT = Wording(r"Root Cause \(first")
+_SPAWNED = Wording(r"-- Process (\d{1,3}) terminated with the following")  # torch.multiprocessing
 _VERSION = Wording(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
 _INTERFACE = Wording(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
 _NETWORK = Wording(r"Using (?:internal )?network (\w{1,12})")
@@ -33,7 +34,7 @@ _RDMA_MEANT = [
 _TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]
 WORDINGS = [
     *(MEMBER, _REPORT_HOST, _REPORT_RANK, _REPORT_SECTION, _REPORT_ROOT, _VERSION, _INTERFACE, _NETWORK),
-    *(*_WORLD, _JOINED, _DEVICES, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
+    *(*_WORLD, _JOINED, _DEVICES, _SPAWNED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
 ]
 
 _NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous", "killed"))
@@ -72,6 +73,8 @@ class Setting:
             self._went_on = True
         elif wording in (_REPORT_SECTION, _REPORT_ROOT):
             self.reported_is_bystander = wording is _REPORT_SECTION
+        elif wording is _SPAWNED:
+            self.failed_ranks.add(int(value))
         elif wording is _REPORT_HOST:
             self.reported = Speaker(host=value)
         elif wording is _REPORT_RANK:

@@ -7,7 +7,7 @@ HOST = r"[a-z0-9][\w.-]{0,100}"
 _REACH = 400  # how far before a message its prefix can be
 
 _RANK = re.compile(r"(?:\[rank(?:=|: )?|\[RANK |\(VllmWorker rank=)(\d{1,7})[\] ]")
-_TASK = re.compile(r"\[\d{1,7},(\d{1,7})\]<std|^ {0,6}(\d{1,5}): ")  # mpirun --tag-output, srun --label
+_TASK = re.compile(r"\[(?:\d{1,7},)?(\d{1,7})\]<std|^ {0,6}(\d{1,5}): ")  # mpirun, horovodrun, srun
 _HOSTS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (

@@ -13,6 +13,7 @@ def _death_by(number: str, name: str) -> list[str]:
         rf"exitcode {{0,3}}: -{number}\b", rf"return code = -{number}\b", rf"terminated with signal {name}",
         rf"Signal {number} \({name}\) received", rf"died with <Signals\.{name}", rf"{_MPI_RANK}{number}\b",
         rf"killed by signal: {number}\b", rf"Caught signal {number}\b", rf"terminated with code -{number}\b",
+        rf"\*\*\* {name} received at", rf"process (?P<ranks>\d{{1,3}}) terminated with signal {name}",
     ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ SIGNS = [
         r"Detected mismatch between collectives", r"collective mismatch error", r"op\.preamble\.length <= op\.nbytes",
         r"Received data size doesn't match expected", r"Mismatched (?:ALLREDUCE|ALLGATHER|BROADCAST|data types|op)",
         r"DDP expects same model across all ranks", r"appears not to match (?:sizes|strides) of the same param",
-        r"caused by a collective mismatch",
+        r"caused by a collective mismatch", r"Mismatched collective detected",
         r"Mismatched [\w ]{0,30}(?:tensor shapes|root ranks|operations|CPU/GPU device)",
         r"Collectives differ in the following", r"Cannot apply desired operation due to shape mismatches",
         r"DistributedOperationException", r"params\[\d{1,6}\] in this process with", r"has inconsistent \d{1,9} params",

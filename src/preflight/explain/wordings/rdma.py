@@ -20,7 +20,7 @@ SIGNS = [
         r"register as much memory as possible", r"memlock limit", r"error registering openib memory",
         r"Failed to create a (?:completion queue|queue pair)", r"registering part of your physical memory",
         r"allocate some locked memory",
-        r"failed to register address.{0,200}(?:Input/output|Cannot allocate|Bad address)",
+        r"failed to register (?:address|region).{0,200}(?:Input/output|Cannot allocate|Bad address)",
         r"queue pair \(QP\) on a device",
         own_fault=True, explains=UNEXPLAINED, unless="memlock limit may be"),
     Sign("rdma-connect", Weight.SPECIFIC,

@@ -17,7 +17,7 @@ SIGNS = [
         r"No interfaces? found for", r"Could not find (?:any )?(?:a )?(?:usable )?network interface",
         r"no usable network interfaces", r"No network interfaces were found for out-of-band",
         r"interface or hostname can't be empty", r"Unable to find interface for", r"None of the TCP networks specified",
-        r"No interface found in the same subnet",
+        r"No interface found in the same subnet", r"WARN Socket creation failed : Address family not supported",
         r"ifa != nullptr", r"invalid value was (?:given|supplied) for (?:oob_tcp_if|an interface)",
         r"Unable to find a set of common task-to-task", r"invalid value was given for btl_tcp_if", own_fault=True,
         unless="rp != nullptr"),
