@@ -145,6 +145,12 @@ CASES = [
     ("invalid-device", "MisconfigurationException: You requested gpu: [0, 1]"),
     ("gpu-oom", "ValueError: 9 GiB is needed, which is larger than the available KV cache memory"),
     ("shm", "*** SIGBUS received at time=1 on cpu 3 ***"),
+    ("stalled-rank", "ncclUniqueId from [0] via c10d, but store->get('0') got error: Timeout waiting for key: a"),
+    ("rendezvous", "DistStoreError: Timed out after 9 seconds waiting for workers. 1/4 workers joined."),
+    ("hostname", "network addresses of (a, 1) cannot be retrieved (gai error: -2 - Name or service not known)"),
+    ("no-interface", NCCL_ERROR + "connecting to address  with family 9 is neither AF_INET(2) nor AF_INET6(10)"),
+    ("version-mismatch", "OSError: dlopen(a.so, 6): Symbol not found: _ncclSend"),
+    ("open-files", "UCXError: User-defined limit was reached"),
 ]
 
 
@@ -174,6 +180,7 @@ def test_every_wording_compiles_and_has_a_cue():
         ("Missing ranks:\n1: [tape/HorovodAllreduce_grad_0]", [1], []),
         ("Missing ranks:\n2: [allreduce.conv.weight]", [2], []),
         ("Stalled ops: a [ready ranks: 3, 0, 1]", [2], []),
+        ("Stalled ranks:\n4: [horovod_allreduce.0]", [4], []),
         ("Stalled ops: a [ready ranks: 3]", [], []),
         ("(VllmWorker rank=2 pid=7) KeyError: 'x'", [2], []),
         ("[Rank 4] NCCL watchdog thread terminated with exception: CUDA error: device-side assert triggered", [4], []),

@@ -30,11 +30,11 @@ SIGNS = [
         r"\b(?P<ranks>\d{1,7})!?: \[[^\]]{0,300}Horovod[AB]", r"ready ranks: (?P<present>\d[\d, ]{0,2000})\]",
         r"stalled for longer than", rf"\[{_RANKS}\] didn't join", r"\b(?P<ranks>\d{1,7})!?: \[allreduce\.",
         r"\b(?P<ranks>\d{1,7})!?: \[allgather\.", r"\b(?P<ranks>\d{1,7})!?: \[broadcast\.",
-        rf"missing ranks: [\[{{]{_RANKS}",
+        rf"missing ranks: [\[{{]{_RANKS}", r"\b(?P<ranks>\d{1,7})!?: \[horovod_(?:all|broadcast)",
         rf"\[{_RANKS}\] finished collective #\d{{1,12}}, but didn't join"),  # TORCH_NCCL_DESYNC_DEBUG
     # The store answered, so the ranks had joined, but the one that hands out the id never came to the collective.
     Sign("stalled-rank", Weight.WAITING,
-        rf"ncclUniqueId from \[{_RANKS}\].{{0,200}}got \w{{5,9}}: (?:Socket|wait) timeout"),
+        rf"ncclUniqueId from \[{_RANKS}\].{{0,200}}got \w{{5,9}}: (?:(?:Socket|wait) timeout|Timeout waiting)"),
     Sign("application", Weight.SPECIFIC,
         r"device-side assert triggered", r"Assertion `.{1,200}` failed", r"illegal memory access",
         r"\[(?:PG (?:ID )?0 [^\]]{0,40})?Rank (?P<ranks>\d{1,7})\].{0,80}exception: CUDA error: (?:device-|an ill)",

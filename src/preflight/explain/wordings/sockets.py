@@ -21,6 +21,8 @@ SIGNS = [
         r"ifa != nullptr", r"invalid value was (?:given|supplied) for (?:oob_tcp_if|an interface)",
         r"Unable to find a set of common task-to-task", r"invalid value was given for btl_tcp_if", own_fault=True,
         unless="rp != nullptr"),
+    # Some releases go on with an address that was never filled in when NCCL_SOCKET_IFNAME matches nothing.
+    Sign("no-interface", Weight.HINT, r"with family \d{1,5} is neither AF_INET", explains=("unknown",)),
     Sign("wrong-interface", Weight.NETWORK,
         rf"connect to {_LOCAL_ONLY}(?:<\d{{1,5}}>)? (?:failed|returned)",
         rf"connect\(\) to {_LOCAL_ONLY}(?::\d{{1,5}})? failed", r"connect \[(?:fe80:|169\.254\.|172\.17\.)",
@@ -50,6 +52,9 @@ SIGNS = [
     Sign("hostname", Weight.HINT,
         r"network addresses of .{1,200}cannot be retrieved", r"Unable to resolve hostname to a",
         explains=("rendezvous", "unreachable", "unknown")),
+    # A pod's name resolves late, so this is the cause only of a log that shows nothing else.
+    Sign("hostname", Weight.HINT, rf"network addresses of .{{1,200}}gai error: -\d - {_NO_NAME}", explains=("none",),
+        unless=r"\(localhost"),
     Sign("unreachable", Weight.NETWORK,
         r"connect to \S{1,120}<\d{1,5}> (?:failed|returned)", r"connect to \S{1,120} failed : ",
         r"exceeded (?:retries|timeouts|error retry count)", r"Call to connect (?:failed|timeout)",
@@ -84,7 +89,8 @@ SIGNS = [
         r"client socket has failed to connect to any network", r"has already checked in",
         r"mismatch in rank count from procs", r"Timed out waiting for all nodes",
         r"Timed out waiting for (?:all processes|workers|tasks|mpirun) to (?:start|join)",
-        r"Timed out waiting for at least", r"clients joined", r"rendezvous.{0,30}(?:has )?timed out",
+        r"Timed out waiting for at least", r"clients joined", r"waiting for workers\. \d",
+        r"rendezvous.{0,30}(?:has )?timed out",
         r"Timeout waiting for all (?:nodes|workers|processes) to (?:connect|join)",
         r"Barrier timed out.{0,100}(?:Connect|init)",
         r"Timed out waiting for.{0,40}to (?:register|connect|come online)", r"Did not receive response from front-end",
