@@ -151,6 +151,14 @@ CASES = [
     ("no-interface", NCCL_ERROR + "connecting to address  with family 9 is neither AF_INET(2) nor AF_INET6(10)"),
     ("version-mismatch", "OSError: dlopen(a.so, 6): Symbol not found: _ncclSend"),
     ("open-files", "UCXError: User-defined limit was reached"),
+    ("unknown", "RuntimeError: Rank 1 successfully reached monitoredBarrier\nConnection closed by peer"),
+    ("unknown", warn('Missing "iommu=pt" from kernel command line') + NCCL_ERROR),
+    ("acs", warn('Missing "iommu=pt" from kernel command line') + TIMED_OUT),
+    ("unknown", "ray.exceptions.RayTaskError(NcclError): ray::Worker.step()"),
+    ("unknown", "WARNING: Open MPI failed to handshake"),
+    ("wrong-interface", "".join(info("NET : Using interface lo:127.0.0.1<0>", host) for host in ("gpu1", "gpu2"))),
+    ("gpu-ecc", TIMED_OUT + "an uncorrectable double-bit error"),
+    ("mig", "cannot read the MIG device: Insufficient Permissions"),
 ]
 
 

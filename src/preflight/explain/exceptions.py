@@ -28,7 +28,7 @@ _WRAPPERS = re.compile(
 _NOT_THE_PROGRAM = re.compile(
     r"nccl|gloo|c10d|cuda (?:error|unknown|driver)|socket|connect|timed? ?out|broken pipe|exited unexpectedly|killed by"
     r"|(?:engine|worker|server|process|job)\w{0,8} .{0,30}(?:fail|died|dead|exit)"
-    r"|failed to recv|Stop_waiting|\[Rank \d",
+    r"|failed to recv|monitoredBarrier|Stop_waiting|\[Rank \d",
     re.IGNORECASE,
 )
 _PLAIN_BUGS = re.compile(r"(?:Key|Index|Type|Attribute|Name|ZeroDivision|ModuleNotFound|FileNotFound)Error")

@@ -18,6 +18,7 @@ _REPORT_ROOT = Wording(r"Root Cause \(first")
 _SPAWNED = Wording(r"-- Process (\d{1,3}) terminated with the following")  # torch.multiprocessing
 _VERSION = Wording(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
 _INTERFACE = Wording(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
+_OLD_INTERFACE = Wording(r"NET : Using interface (\S{1,80})")
 _NETWORK = Wording(r"Using (?:internal )?network (\w{1,12})")
 _JOINED = Wording(r"All distributed processes registered")
 _DEVICES = Wording(r"LOCAL_RANK: \d{1,3} - CUDA_VISIBLE")  # after joining, but before it in old releases
@@ -34,7 +35,7 @@ _RDMA_MEANT = [
 _TORCHRUN = [Wording(r"local_rank: \d{1,3} ?[()]"), Wording(r"Setting OMP_NUM_THREADS")]
 WORDINGS = [
     *(MEMBER, _REPORT_HOST, _REPORT_RANK, _REPORT_SECTION, _REPORT_ROOT, _VERSION, _INTERFACE, _NETWORK),
-    *(*_WORLD, _JOINED, _DEVICES, _SPAWNED, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
+    *(*_WORLD, _JOINED, _DEVICES, _SPAWNED, _OLD_INTERFACE, *_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN),
 ]
 
 _NEVER_JOINED = Sign("rendezvous", Weight.HINT, explains=("none", "unknown", "rendezvous", "killed"))
@@ -93,8 +94,9 @@ class Setting:
         versions = {version: evidence for (_, version), evidence in self._seen[_VERSION].items()}
         if len(versions) > 1:
             yield from (Clue(_VERSIONS_DIFFER, evidence, Speaker()) for evidence in versions.values())
-        if len({host for host, _ in self._seen[_INTERFACE]} - {None}) > 1:
-            yield from self._where(_INTERFACE, re.compile(LOCAL_INTERFACE).match, _LOCAL_ONLY)
+        for wording in (_INTERFACE, _OLD_INTERFACE):
+            if len({host for host, _ in self._seen[wording]} - {None}) > 1:
+                yield from self._where(wording, re.compile(LOCAL_INTERFACE).match, _LOCAL_ONLY)
         networks = {network for _, network in self._seen[_NETWORK]}
         if len(networks) > 1:
             yield from self._where(_NETWORK, "Socket".__eq__, _NETWORKS_DIFFER)

@@ -46,7 +46,7 @@ SIGNS = [
         explains=("duplicate-gpu", "invalid-device", "gpu-isolation", "unknown")),
     Sign("mig", Weight.SPECIFIC, r"not supported (?:on|with|in) MIG\b", r"invalid literal for int.{0,20}'MIG-",
         r"does not support MIG\b", r"MIG is not supported", r"could not convert.{0,30}MIG-",
-        r"device error: MIG-"),
+        r"device error: MIG-", r"MIG device.{0,200}Insufficient Permissions"),
     # A MIG slice may not ask NVML about its GPU, which torch's allocator does when memory runs short.
     Sign("mig", Weight.CRASH, r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,200}CUDACachingAllocator", likely=True),
     Sign("gpu-busy", Weight.SPECIFIC,
@@ -116,7 +116,7 @@ SIGNS = [
     Sign("gpu-ecc", Weight.HARDWARE,
         r"uncorrectable ECC error", r"cudaErrorECCUncorrectable", r"CUDA_ERROR_ECC_UNCORRECTABLE",
         r"contained ECC error", r"double.bit ECC error (?:was )?(?:detected|occurred)",
-        _XID + r"(?:48|64|94|95|140)\b", r"uncorrectable double bit", own_fault=True, unless=r"errors? ?[:=] ?0\b"),
+        _XID + r"(?:48|64|94|95|140)\b", r"uncorrectable double.bit", own_fault=True, unless=r"errors? ?[:=] ?0\b"),
     Sign("nvlink", Weight.HARDWARE,
         r"uncorrectable NVLink error", r"cudaErrorNvlinkUncorrectable", r"CUDA_ERROR_NVLINK_UNCORRECTABLE",
         _XID + r"(?:74|14[4-9]|150)\b", r"SXid \([^)]{1,30}\): \d{1,6}, Fatal",

@@ -52,8 +52,8 @@ SIGNS = [
         r"can't open file '", own_fault=True, likely=True),
     Sign("timeout", Weight.HINT, r"No available shared memory broadcast block", explains=("none", "unknown")),
     Sign("timeout", Weight.WAITING,
-        r"successfully reached monitoredBarrier", r"Received a timeout signal from",
-        r"NCCL timeout in ", r"Work WorkNCCL.{0,200}timed out",
+        r"Received a timeout signal from",
+        r"Work WorkNCCL.{0,200}timed out",
         r"Watchdog caught collective", r"collective operation timeout", r"milliseconds before timing out",
         r"Timed out waiting \d{1,12}ms for (?:recv|send)", r"watchdog got stuck for", r"Heartbeat monitor timed out",
         r"Timeout at NCCL work", r"Application timeout caused pair closure", r"Operation timed out!",
@@ -88,7 +88,9 @@ SIGNS = [
         r"failed with exit code", r"Aborted$", r"Fatal error in P?MPI", r"error while loading shared libraries",
         r"Error response from daemon", r"INTERNAL ASSERT FAILED", r"Socket closed", r"Primary job {1,2}terminated",
         r"Failed to check the .should dump", r"sendBytes failed", r"recvValue failed",
-        r"DUE TO NODE FAILURE", r"Process received signal", r"task function was not successful"),
+        r"DUE TO NODE FAILURE", r"Process received signal", r"task function was not successful",
+        r"successfully reached monitoredBarrier", r"RayTaskError\(", r"peer unexpectedly closed connection",
+        r"Open MPI failed to", r"Accept failed: "),
     # Apart from its search for optional libraries and devices, NCCL warns only of failures.
     Sign("unknown", Weight.ECHO, r"NCCL WARN",
         unless=r"(?:to|not) (?:open|find|load)(?! NET with)|ibv_open|ibv_get|dlvsym|NET/OFI"

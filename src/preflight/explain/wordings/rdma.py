@@ -35,8 +35,10 @@ SIGNS = [
     Sign("acs", Weight.SPECIFIC, _COMPLETION + r"4\b", r"Local protection error", own_fault=True, likely=True),
     Sign("acs", Weight.HINT,
         r"IO_PAGE_FAULT", r"DMAR: \[DMA (?:Read|Write)", r"ACSCtl: {0,8}SrcValid\+", r"DMAR: DRHD: handling fault",
-        r"PTE (?:Read|Write) access is not set", r"Missing .iommu=pt",
+        r"PTE (?:Read|Write) access is not set",
         explains=(*UNEXPLAINED, "rdma-link")),
+    # RCCL warns of this in healthy jobs too, so it explains only a hang or a failed transfer.
+    Sign("acs", Weight.HINT, r"Missing .iommu=pt", explains=("timeout", "rdma-link")),
     Sign("rdma-link", Weight.NETWORK,
         _COMPLETION + r"(?!4\b)\d", r"Transport retry count(?:er)? exceeded", r"RETRY EXCEEDED ERROR",
         r"IBV_WC_RETRY_EXC_ERR", r"async fatal event", r"got completion with error:", r"Got CQE with error",
