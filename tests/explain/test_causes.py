@@ -23,6 +23,10 @@ def report(rank, code, host="gpu2", section="Root Cause (first observed failure)
     return f"{section}\n  host      : {host}\n  rank      : {rank} (local_rank: 1)\n  exitcode  : {code} (pid: 9)\n"
 
 
+def mismatch(rank, rival):
+    return f"Rank {rank} is running collective: A(Size=1), but Rank {rival} is running collective: A(Size=2)\n"
+
+
 NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:9, unhandled system error\n"
 PEER_GONE = warn("socketProgress: Connection closed by remote peer gpu2<5000>")
 TIMED_OUT = "[rank0]: RuntimeError: [unbound_buffer.cc:81] Timed out waiting 9000ms for recv operation to complete\n"
@@ -124,6 +128,37 @@ CASES = [
     ("no-interface", "RuntimeError: [enforce fail at device.cc:9] ifa != nullptr. Unable to find address for: eth9"),
     ("application", "mpirun was unable to find the specified executable file"),
     ("efa", "fi_domain(): a.c:9, ret=-12 (Cannot allocate memory)"),
+    ("desync", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."),
+    ("application", 'Traceback: File "a.py", line 9, in f raise ValueError(why) ValueError: the batch is empty'),
+    ("application", "RuntimeError: Distributed package doesn't have NCCL built in"),
+    ("application", warn("Cuda failure 3 'initialization error'", source="misc/cudawrap.cc:9") + "KeyError: 'x'"),
+    ("mig", 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":9'),
+    ("gpu-ecc", "XidCriticalError: Xid=48 on Device=GPU-1"),
+    ("unreachable", warn("Connect to [10.1.0.2](http://10.1.0.2/)<5000> failed : No route to host")),
+    ("unreachable", "ORTE does not know how to route a message to the specified daemon"),
+    ("rendezvous", "The worker group startup timed out after 9 seconds"),
+    ("timeout", "No available shared memory broadcast block found in 60 seconds."),
+    ("ssh", "The authenticity of host 'gpu2' can't be established."),
+    ("desync", warn("Mismatched collective detected")),
+    ("no-interface", warn("Socket creation failed : Address family not supported by protocol")),
+    ("rdma-memory", "UCX  WARN  failed to register region 0x1: Input/output error"),
+    ("invalid-device", "MisconfigurationException: You requested gpu: [0, 1]"),
+    ("gpu-oom", "ValueError: 9 GiB is needed, which is larger than the available KV cache memory"),
+    ("shm", "*** SIGBUS received at time=1 on cpu 3 ***"),
+    ("stalled-rank", "ncclUniqueId from [0] via c10d, but store->get('0') got error: Timeout waiting for key: a"),
+    ("rendezvous", "DistStoreError: Timed out after 9 seconds waiting for workers. 1/4 workers joined."),
+    ("hostname", "network addresses of (a, 1) cannot be retrieved (gai error: -2 - Name or service not known)"),
+    ("no-interface", NCCL_ERROR + "connecting to address  with family 9 is neither AF_INET(2) nor AF_INET6(10)"),
+    ("version-mismatch", "OSError: dlopen(a.so, 6): Symbol not found: _ncclSend"),
+    ("open-files", "UCXError: User-defined limit was reached"),
+    ("unknown", "RuntimeError: Rank 1 successfully reached monitoredBarrier\nConnection closed by peer"),
+    ("unknown", warn('Missing "iommu=pt" from kernel command line') + NCCL_ERROR),
+    ("acs", warn('Missing "iommu=pt" from kernel command line') + TIMED_OUT),
+    ("unknown", "ray.exceptions.RayTaskError(NcclError): ray::Worker.step()"),
+    ("unknown", "WARNING: Open MPI failed to handshake"),
+    ("wrong-interface", "".join(info("NET : Using interface lo:127.0.0.1<0>", host) for host in ("gpu1", "gpu2"))),
+    ("gpu-ecc", TIMED_OUT + "an uncorrectable double-bit error"),
+    ("mig", "cannot read the MIG device: Insufficient Permissions"),
 ]
 
 
@@ -153,12 +188,20 @@ def test_every_wording_compiles_and_has_a_cue():
         ("Missing ranks:\n1: [tape/HorovodAllreduce_grad_0]", [1], []),
         ("Missing ranks:\n2: [allreduce.conv.weight]", [2], []),
         ("Stalled ops: a [ready ranks: 3, 0, 1]", [2], []),
+        ("Stalled ranks:\n4: [horovod_allreduce.0]", [4], []),
         ("Stalled ops: a [ready ranks: 3]", [], []),
         ("(VllmWorker rank=2 pid=7) KeyError: 'x'", [2], []),
         ("[Rank 4] NCCL watchdog thread terminated with exception: CUDA error: device-side assert triggered", [4], []),
         (report(9, -9), [9], ["gpu2"]),
+        (mismatch(0, 2) + mismatch(2, 0), [], []),
+        (mismatch(0, 2) + mismatch(2, 0) + mismatch(1, 2), [2], []),
+        (mismatch(0, 2) + mismatch(1, 2) + mismatch(3, 0), [], []),
+        ("[rank: 3] Child process with PID 9 terminated with code -9.", [3], []),
         ("KeyError: 'x'\n" + report(9, 1), [9], ["gpu2"]),
         ("[1,5]<stderr>:KeyError: 'x'", [5], []),
+        ("[5]<stderr>:KeyError: 'x'", [5], []),
+        ("-- Process 3 terminated with the following error:\nKeyError: 'x'", [3], []),
+        ("ProcessExitedException: process 2 terminated with signal SIGKILL", [2], []),
         (" 12: KeyError: 'x'", [12], []),
         ("1: KeyError: 'x'\n1: failed (exitcode: 1) local_rank: 3 (pid: 9)", [], []),
         ("gpu7: [rank58]: KeyError: 'x'", [58], ["gpu7"]),

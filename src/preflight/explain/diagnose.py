@@ -109,13 +109,15 @@ def _verdict(deciding: list[Clue], notes: Notes) -> Verdict:
         verdict = notes.watchdogs.verdict(notes.setting.world_size)
         verdict.evidence = verdict.evidence or evidence
         return verdict
-    ranks = {rank for clue in deciding for rank in clue.ranks}
+    ranks = {rank for clue in deciding if not clue.sign.pairwise for rank in clue.ranks}
+    if len(pairs := {clue.ranks for clue in deciding if clue.sign.pairwise}) > 1:
+        ranks |= set.intersection(*map(set, pairs))  # the one that all the others disagree with
     for speaker in (clue.speaker for clue in deciding if clue.sign.own_fault):
         if speaker.rank is not None:
             ranks.add(speaker.rank)
         elif speaker.task is not None and not notes.setting.under_torchrun:
             ranks.add(speaker.task)
-    # Older torch prints no rank, but torchrun reports the one that failed.
+    # Older torch prints no rank, but its launcher reports the one that failed.
     if not ranks and deciding[0].sign.own_fault and ADVICE[cause].blame == "application":
         reported = notes.setting.failed_ranks
         ranks = reported if len(reported) == 1 else set()

@@ -13,6 +13,7 @@ def _death_by(number: str, name: str) -> list[str]:
         rf"exitcode {{0,3}}: -{number}\b", rf"return code = -{number}\b", rf"terminated with signal {name}",
         rf"Signal {number} \({name}\) received", rf"died with <Signals\.{name}", rf"{_MPI_RANK}{number}\b",
         rf"killed by signal: {number}\b", rf"Caught signal {number}\b", rf"terminated with code -{number}\b",
+        rf"\*\*\* {name} received at", rf"process (?P<ranks>\d{{1,3}}) terminated with signal {name}",
     ]  # fmt: skip
 
 
@@ -33,7 +34,7 @@ SIGNS = [
         own_fault=True, likely=True, unless="PCIe"),
     Sign("open-files", Weight.SPECIFIC, r"Too many open files",
         r"\bEMFILE\b", r"\[Errno 24\]", r"limit on number of (?:pipes|files|network connections) a process",
-        r"filedescriptor out of range",
+        r"filedescriptor out of range", r"UCXError: User-defined limit was reached",
         r"received 0 items of ancdata", own_fault=True,
         explains=("shm",)),
     Sign("killed", Weight.SPECIFIC,
@@ -65,7 +66,7 @@ SIGNS = [
     Sign("killed", Weight.VAGUE, *_death_by("(?:11|4|8)", "SIG(?:SEGV|ILL|FPE)"), r"Segmentation fault",
         own_fault=True, blame="unknown", unless=_GUESSES),
     Sign("version-mismatch", Weight.SPECIFIC,
-        r"Mismatched NCCL version", r"NCCL version mismatch", r"undefined symbol: ",
+        r"Mismatched NCCL version", r"NCCL version mismatch", r"undefined symbol: ", r"Symbol not found: _",
         r"GLIBC(?:XX)?_[\d.]{3,8}' not found", r"compiled with different CUDA",
         r"does not match the version torch was compiled",
         r"compiled (?:against|for|with) .{0,60}but (?:is running|got|found|linked|the runtime)",
