@@ -102,8 +102,8 @@ def test_via_takes_commands_that_split_their_words_again_and_those_that_do_not(l
 
 
 def test_logins_side_by_side_share_no_state(lab):
-    """With threads switched as often as Python can, so that a race shows in one run."""
-    program = "import sys; sys.setswitchinterval(1e-6); from preflight.cli.app import main; main()"
-    hosts = [f"root@n1:{'0' * zeros}22" for zeros in range(4)] + ["n1", "n1:22", ip("n1"), f"root@{ip('n1')}"]
-    done = lab(1).run(sys.executable, "-c", program, "check", *hosts, *QUICK)
+    """fabric rebuilds a connection's configuration in place. Slowing that down makes a race on it show at once."""
+    slowly = "c.merge_dicts = lambda *a, merge=c.merge_dicts: (time.sleep(random.random() / 100), merge(*a))[1]"
+    program = f"import random, time, invoke.config as c; {slowly}; from preflight.cli.app import main; main()"
+    done = lab(6).run(sys.executable, "-c", program, "check", "n[1-6]", *QUICK)
     assert (done.returncode, done.stderr) == (0, "")
