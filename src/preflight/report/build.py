@@ -72,8 +72,7 @@ def _nccl_interface(node: Node) -> str | None:
 
 
 def _smoke(measurements: Measurements) -> SmokeSummary | None:
-    """The last all-reduce over everything that was then fit."""
-    last = next((each for each in reversed(measurements.rounds) if each.purpose == "whole"), None)
+    last = rounds.last_whole(measurements.rounds)
     if last is None:
         return None
     summary = SmokeSummary(last.backend, len(last.all_ranks), list(last.hosts), last.passed, last.seconds)

@@ -79,7 +79,12 @@ def bandwidths(round_: Round) -> list[tuple[int, float, float]]:
     return [(size, algbw, algbw * factor) for size, algbw in rates]
 
 
+def last_whole(rounds: list[Round]) -> Round | None:
+    """The last round over everything that was then fit."""
+    return next((each for each in reversed(rounds) if each.purpose == "whole"), None)
+
+
 def proof(rounds: list[Round]) -> Round | None:
-    """The last round over all fit nodes, if it passed. A later failure undoes an earlier pass."""
-    last = next((each for each in reversed(rounds) if each.purpose == "whole"), None)
+    """That round, if it passed. A later failure undoes an earlier pass."""
+    last = last_whole(rounds)
     return last if last and last.passed else None

@@ -6,6 +6,7 @@ import contextlib
 import re
 import secrets
 import socket
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +52,9 @@ class Leader(Transport):
         self._token = secrets.token_hex()  # nobody in mid-handshake gets in
 
         present = sorted(self._arrived, key=lambda member: member.rank or 0)
-        names = [member.hostname for member in present]
+        names = Counter(member.hostname for member in present)
         for number, member in enumerate(present):
-            plain = re.fullmatch(r"\w[\w.-]{0,200}", member.hostname, re.ASCII) and names.count(member.hostname) == 1
+            plain = re.fullmatch(r"\w[\w.-]{0,200}", member.hostname, re.ASCII) and names[member.hostname] == 1
             self.members[member.hostname if plain else f"rank{number if member.rank is None else member.rank}"] = member
         taken = {member.rank for member in present}
         by_rank = None not in taken
@@ -81,9 +82,7 @@ class Leader(Transport):
     async def _wait_for(self, count: int, seconds: float) -> None:
         async def enough() -> None:
             while True:
-                self._arrived = [
-                    each for each in self._arrived if not (each.channel and each.channel.finished.is_set())
-                ]
+                self._forget_those_who_left()
                 if len(self._arrived) >= count:
                     return
                 await self._changed.wait()
@@ -107,8 +106,11 @@ class Leader(Transport):
         self._arrived.append(Member(hello.hostname, hello.rank, hello.ranks, _Follower(reader, writer)))
         self._changed.set()
 
-    def _has_room(self, hello: Hello) -> bool:
+    def _forget_those_who_left(self) -> None:
         self._arrived = [each for each in self._arrived if not (each.channel and each.channel.finished.is_set())]
+
+    def _has_room(self, hello: Hello) -> bool:
+        self._forget_those_who_left()
         sane = 0 <= (hello.rank or 0) < self._peers.most and 1 <= (hello.ranks or 1) <= MAX_RANKS_PER_NODE
         taken = (
             hello.rank is not None
