@@ -65,6 +65,7 @@ class Job(Struct, kw_only=True):
     backend: BackendChoice = "auto"
     smoke: SmokeChoice = "auto"
     sweep: bool = False
+    burn_seconds: float | None = None  # only for `burn-in`
     min_busbw: float | None = None
     gpus: int | None = None
     profile: Profile = msgspec.field(default_factory=Profile)
