@@ -1,8 +1,9 @@
 #!/bin/bash
-# Asks for more nodes than the job needs, checks them all, and trains on those that passed together.
+# Asks for more nodes than the job needs, and trains on those that pass together. If the job dies or hangs, it is
+# started again, on a spare where a node was at fault. The program must resume from its own checkpoint.
 #
 #     sbatch --nodes=17 train.sbatch train.py --epochs 3     16 nodes and a spare
-#     SPARES=2 sbatch --nodes=18 train.sbatch train.py
+#     SPARES=2 RESTARTS=5 STALL=600 sbatch --nodes=18 train.sbatch train.py
 #
 # Submit it from an environment that has preflight and torchrun on its PATH.
 #SBATCH --nodes=3
@@ -14,15 +15,11 @@ set -euo pipefail
 
 : "${1:?usage: sbatch train.sbatch PROGRAM [ARGUMENTS...]}"
 need=$((SLURM_JOB_NUM_NODES - ${SPARES:-1}))
-ranks=${SLURM_GPUS_ON_NODE:-1}
-port=${MASTER_PORT:-29500}
-good=$(mktemp)
-trap 'rm -f "$good"' EXIT
+printf -v program '%q ' "$@"
 
-# With too few good nodes this fails, and the job ends here with the reasons in its log.
-preflight check --need "$need" --good-hosts "$good" --output "preflight-$SLURM_JOB_ID.json" \
-    --python "$(command -v python3)" --nproc-per-node "$ranks" --master-port "$port"
-
-srun --nodes="$need" --ntasks="$need" --nodelist="$(paste -s -d , "$good")" --kill-on-bad-exit \
-    sh -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' sh \
-    --nnodes "$need" --nproc-per-node "$ranks" --master-addr "$(head -n 1 "$good")" --master-port "$port" "$@"
+# With exec, the signals that Slurm sends this script reach preflight, which passes them on.
+exec preflight run --need "$need" --restarts "${RESTARTS:-3}" --stall "${STALL:-300}" \
+    --output "preflight-$SLURM_JOB_ID.json" --incidents "preflight-$SLURM_JOB_ID.jsonl" -- \
+    srun --nodes="$need" --ntasks="$need" --nodelist='{hosts}' --kill-on-bad-exit bash -c \
+    "exec torchrun --nnodes $need --node-rank \$SLURM_NODEID --nproc-per-node ${SLURM_GPUS_ON_NODE:-1} \
+    --master-addr {master} --master-port ${MASTER_PORT:-29500} $program"

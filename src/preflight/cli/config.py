@@ -45,7 +45,7 @@ def with_config(command: Handler, keys: list[Key], ignoring: Collection[str] = (
     def configured(config: Path | None, **values: Any) -> None:
         context = values[context_name] if context_name in declared else values.pop(context_name)
         turned_off = {key.option: False for key in switches if values.pop(f"no_{key.option}")}
-        typed = {name for name in declared if _is_typed(context, name)} | turned_off.keys()
+        typed = {name for name in declared if is_typed(context, name)} | turned_off.keys()
         replaced = typed.union(_HOSTS if typed.intersection(_HOSTS) else ()).difference(_VARIABLES)
         found = read_config(config, keys, {key.option for key in own} - replaced)
         values |= turned_off
@@ -72,7 +72,7 @@ def with_config(command: Handler, keys: list[Key], ignoring: Collection[str] = (
     return configured
 
 
-def _is_typed(context: typer.Context, name: str) -> bool:
+def is_typed(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
 

@@ -8,7 +8,7 @@ from preflight.cli.output import TextOrJson, print_json, print_text
 from preflight.job.inputs import UsageError
 from preflight.render.explanation import render
 from preflight.report.model import ExitCode
-from preflight.rules.catalogue import CHECKS
+from preflight.rules.catalogue import checks_that_foresee
 
 
 def explain(
@@ -37,7 +37,7 @@ def explain(
     dumps = dict.fromkeys(filter(is_dump, files))
     texts = chain(read_logs(file for file in files if file not in dumps), slurm_job.records() if slurm_job else [])
     explanation = explain_logs(texts, read_dumps(list(dumps)) if dumps else None)
-    explanation.checks = [check.id for check in CHECKS.values() if explanation.cause in check.foresees]
+    explanation.checks = checks_that_foresee(explanation.cause)
     if form == "json":
         print_json(explanation)
     else:

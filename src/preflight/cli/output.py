@@ -96,11 +96,14 @@ class OutputOptions:
     def _destinations(self) -> list[Path]:
         return list(filter(None, (*self.output, *self._lists, self.history_file)))
 
-    def protect(self, inputs: Iterable[Path | str | None], *hostfiles: Path | None) -> None:
+    def protect(self, inputs: Iterable[Path | str | None], *hostfiles: Path | None, log: Path | None = None) -> None:
         """Refuse outputs that name a file that the command reads. Only a list of hosts may replace the host file."""
         self._hostfiles = list(filter(None, hostfiles))
-        others = [path for path in self._destinations if path not in self._lists]
-        for read, path in (*itertools.product(inputs, self._destinations), *itertools.product(hostfiles, others)):
+        if log and any(files.would_replace(path, log) for path in self._destinations):
+            raise UsageError(f"{log} is named for two outputs, and one would replace it; give each its own file")
+        written = [*self._destinations, *filter(None, [log])]
+        others = [path for path in written if path not in self._lists]
+        for read, path in (*itertools.product(inputs, written), *itertools.product(hostfiles, others)):
             if read and os.path.exists(read) and files.would_replace(path, Path(read)):
                 raise UsageError(f"{read} is an input, and writing {path} would replace it; name another file")
 

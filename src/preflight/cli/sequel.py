@@ -16,7 +16,6 @@ from preflight.coordinator.outcome import CheckOutcome
 from preflight.hook.ticket import hooked
 from preflight.job.describe import Plan
 from preflight.job.inputs import UsageError
-from preflight.job.launchers.forward import forwarding
 from preflight.job.spec import InsideChoice
 from preflight.report.amend import may_yet_pass, with_failures_open
 from preflight.report.model import ExitCode, Report
@@ -28,8 +27,11 @@ _SCRIPT_BYTES = 1 << 20
 
 
 class Sequel:
-    def __init__(self, plan: Plan, command: list[str], output: OutputOptions, inside: InsideChoice) -> None:
+    def __init__(
+        self, plan: Plan, command: list[str], output: OutputOptions, inside: InsideChoice, mark: Mapping[str, str]
+    ) -> None:
         assert plan.job.launch
+        self._mark = mark
         self._launch, self._command, self._output = plan.job.launch, command, output
         self._follows = inside == "on" or (inside == "auto" and self._launch.read != "fully")
         self.plan = dataclasses.replace(plan, job=structs.replace(plan.job, inside_follows=self._follows))
@@ -41,8 +43,6 @@ class Sequel:
                 "drop --dry-run and --inside off, or use salloc or sbatch"
             )
         vetted(self.plan.job)
-        if not self._output.quiet:
-            complain("srun has no nodes yet, so they are checked from inside the job, without an all-reduce")
         return self._summon(None)
 
     def after(self, report: Report) -> str:
@@ -58,9 +58,15 @@ class Sequel:
     def as_told(self, outcome: CheckOutcome) -> Report:
         return _as_told(outcome.report) if outcome.shared else outcome.report
 
-    def hook_into(self, env: Mapping[str, str], invitation: str) -> tuple[list[str], dict[str, str]]:
-        own = hooked(env, str(ticket_for(invitation, Bundle(self.plan.access.site_executables))))
-        return forwarding(self._command, {**env, **own}, list(own))
+    def with_doubts_open(self, report: Report) -> Report:
+        """As `as_told` will give it, if `after` is called."""
+        return _as_told(report) if self._follows and may_yet_pass(report, self._spells) else report
+
+    def variables(self, env: Mapping[str, str], invitation: str) -> dict[str, str]:
+        """Those that the ranks need in order to accept the invitation."""
+        if not invitation:
+            return {}
+        return hooked(env, str(ticket_for(invitation, Bundle(self.plan.access.site_executables))))
 
     def _summon(self, earlier: Report | None) -> str:
         plan = self.plan
@@ -68,7 +74,8 @@ class Sequel:
             complain(f"to be checked from inside, {TO_MOUNT}")
         under_slurm = self._launch.launcher == "srun" or "SLURM_JOB_ID" in os.environ
         listener = asyncio.run(listen_as_srun_does()) if under_slurm else tcp.bind(0)
-        return summon(listener, Brief(plan.job, plan.peer_timeout, earlier, self._output, plan.access.site_executables))
+        brief = Brief(plan.job, plan.peer_timeout, earlier, self._output, plan.access.site_executables)
+        return summon(listener, brief, self._mark)
 
     def _spells(self, name: str) -> bool:
         """Whether the command has this word, or a script that it names does."""

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from preflight.agent.records import live
 from preflight.analysis.findings import JOB, Finding, Status
 from preflight.coordinator import gather
 from preflight.coordinator.fleet import Fleet, Progress
-from preflight.coordinator.run import take_steps, with_descriptors_for
+from preflight.coordinator.run import fleet_for, take_steps, with_descriptors_for
 from preflight.explain.live.behaviour import behaviour
 from preflight.explain.live.diagnose import JobCondition, diagnose
 from preflight.explain.live.jobs import LiveJob, LiveRank, jobs_among
@@ -23,26 +24,37 @@ from preflight.job.hosts import Host, fold
 from preflight.job.spec import Access, Job
 from preflight.report.build import build_report
 from preflight.report.inspection import Inspection, add_findings, add_job, inspection_of, other_job
-from preflight.transport import open_transport
+
+Whose = Callable[[], live.Attempts]  # asked late, since it holds an age
 
 _MOST_PRESSING_FIRST = ("stuck", "slow", "unknown", "busy", "running", "none")
 _PEERS_TO_COMPARE = 2
 
 
+@dataclasses.dataclass
+class Sighting:
+    inspection: Inspection
+    lost: list[str]  # the hosts that could not be searched
+    is_doubtful: bool  # the job that was judged may or may not be the watched one
+
+
 def inspect_job(job: Job, access: Access, seconds: float, slurm_job: str | None, progress: Progress) -> Inspection:
-    """Of several jobs on the nodes, the answer is about the one that is worst off."""
-    job = structs.replace(job, passive=True)
+    return asyncio.run(look_at(job, access, seconds, slurm_job, progress)).inspection
+
+
+async def look_at(
+    job: Job,
+    access: Access,
+    seconds: float,
+    slurm_job: str | None,
+    progress: Progress = lambda _: None,
+    watched: Whose | None = None,
+) -> Sighting:
+    """Of several jobs on the nodes, the answer is about the `watched` one, or else the one that is worst off."""
     access = dataclasses.replace(access, site_executables=access.site_executables | _spy())
-
-    async def look() -> Inspection:
-        fleet = Fleet(job, access.hosts, open_transport(access), access.transport, progress)
-        try:
-            return await _Inspector(fleet, seconds, slurm_job).inspect()
-        finally:
-            await fleet.close()
-
     with with_descriptors_for(len(job.hosts)):
-        return asyncio.run(look())
+        async with fleet_for(structs.replace(job, passive=True), access, progress) as fleet:
+            return await _Inspector(fleet, seconds, slurm_job, watched).inspect()
 
 
 def _spy() -> dict[str, bytes]:
@@ -52,15 +64,21 @@ def _spy() -> dict[str, bytes]:
     return {program.name: Path(program.locate()).read_bytes() for program in programs}
 
 
+def _those_with(is_watched: bool | None, jobs: list[LiveJob]) -> list[LiveJob]:
+    return [job for job in jobs if any(rank.process.is_watched is is_watched for rank in job.ranks)]
+
+
 class _Inspector:
-    def __init__(self, fleet: Fleet, seconds: float, slurm_job: str | None) -> None:
-        self._fleet, self._seconds, self._slurm_job = fleet, seconds, slurm_job
+    def __init__(self, fleet: Fleet, seconds: float, slurm_job: str | None, watched: Whose | None) -> None:
+        self._fleet, self._seconds, self._slurm_job, self._watched = fleet, seconds, slurm_job, watched
         self._ptrace_scopes: dict[str, int | None] = {}
 
-    async def inspect(self) -> Inspection:
+    async def inspect(self) -> Sighting:
         fleet = self._fleet
         processes = await self._find_ranks()
         jobs = jobs_among(processes)
+        if self._watched:
+            jobs = _those_with(True, jobs) or _those_with(None, jobs)
         if jobs:
             fleet.progress(f"watching {sum(len(job.ranks) for job in jobs)} ranks")
             await asyncio.gather(self._watch(jobs), *map(self._ask_ras, jobs))
@@ -81,7 +99,7 @@ class _Inspector:
             add_findings(inspection, await self._check({*suspects, *lost}, with_links=not inspection.ranks))
         if unsearched := [host for host in lost if fleet.alive(host)]:
             inspection.notes.append(f"the processes on {fold(unsearched)} could not be listed")
-        return inspection
+        return Sighting(inspection, lost, is_doubtful=bool(jobs) and not _those_with(True, jobs))
 
     def _is_down(self, host: str) -> bool:
         """A node that merely refuses our login may well be running its ranks."""
@@ -99,7 +117,8 @@ class _Inspector:
 
         async def on(host: Host) -> list[live.RankProcess] | None:
             session = await gather.start_agent(fleet, host)
-            return await session.try_ask(live.FindRanks(), list[live.RankProcess]) if session else None
+            request = live.FindRanks(self._watched() if self._watched else None)
+            return await session.try_ask(request, list[live.RankProcess]) if session else None
 
         answers = await asyncio.gather(*map(on, fleet.hosts))
         return {

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import datetime, timezone
 
 from preflight.coordinator import connect, folders, gather, rdma, rendezvous, site, smoke
@@ -54,12 +54,26 @@ def run_check(job: Job, access: Access, progress: Progress = lambda _: None) -> 
 async def measure(job: Job, hosts: list[Host], transport: Transport, name: TransportName, progress: Progress) -> Facts:
     fleet = Fleet(job, hosts, transport, name, progress)
     try:
-        await asyncio.wait_for(take_steps(fleet), job.timeout)
-    except asyncio.TimeoutError:
-        fleet.measurements.timed_out = True
+        await take_steps_in_time(fleet)
     finally:
         await fleet.close()
     return fleet.facts
+
+
+@contextlib.asynccontextmanager
+async def fleet_for(job: Job, access: Access, progress: Progress) -> AsyncIterator[Fleet]:
+    fleet = Fleet(job, access.hosts, open_transport(access), access.transport, progress)
+    try:
+        yield fleet
+    finally:
+        await fleet.close()
+
+
+async def take_steps_in_time(fleet: Fleet) -> None:
+    try:
+        await asyncio.wait_for(take_steps(fleet), fleet.job.timeout)
+    except asyncio.TimeoutError:
+        fleet.measurements.timed_out = True
 
 
 @contextlib.contextmanager

@@ -158,6 +158,8 @@ ADVICE: dict[str, Advice] = {
         "make the launcher's numbers of nodes and processes agree with the allocation or the host file"),
     "launcher/no-program": Advice("job", "the launcher could not find the program",
         "give its full path, and check that it and its environment are on every node"),
+    "launcher/refused": Advice("job", "the job exited 125, as when preflight or a container tool refuses to start it",
+        "read the reason that was printed before that"),
     "stopped": Advice("job", "the job ran into its time limit",
         "ask for more time, or resume from a checkpoint; if the log stops long before the limit, the job hung"),
     "stopped/cancelled": Advice("unknown", "the job was cancelled",

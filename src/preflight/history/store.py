@@ -19,13 +19,15 @@ from preflight.analysis.findings import Status
 from preflight.history.changes import changes_since, faults_of
 from preflight.job.inputs import UsageError
 from preflight.report.model import Report
-from preflight.report.timeline import Change, Episode, Fault, History, Place, Run, Stretch
+from preflight.report.timeline import Change, Episode, Fault, History, Incident, Place, Run, Stretch
 
 FORMAT = 1
 DEFAULT_RUNS_KEPT = 25_000
 _APPLICATION_ID = int.from_bytes(b"PFLT", "big")
 _SQLITE_HEADER = b"SQLite format 3\0"
 _LOCK_SECONDS = 60
+_INCIDENTS_KEPT = 2_000
+_INCIDENT = msgspec.json.Decoder(Incident)
 _PLACE, _FAULT = msgspec.json.Decoder(Place), msgspec.json.Decoder(Fault)
 
 # Times are seconds since 1970, and those of a run's start. `place` and `fault` are JSON.
@@ -79,6 +81,7 @@ def read(path: Path) -> History:
                 Episode(_PLACE.decode(place), _FAULT.decode(fault), _time(since), _time(last), ended and _time(ended))
                 for place, fault, since, last, ended in faults
             ],
+            _incidents(database),
         )
 
 
@@ -86,11 +89,7 @@ def record(path: Path, report: Report, runs_kept: int = DEFAULT_RUNS_KEPT) -> li
     """Add the run, and return its news. Of runs that overlap, only the first to get here has that news."""
     started = int(report.started.timestamp())
     with _transaction(path, write=True) as database:
-        if not _has_tables(database, path):
-            for table in _TABLES:
-                database.execute(f"CREATE TABLE {table}")
-            database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            database.execute(f"PRAGMA user_version = {FORMAT}")
+        _make_tables(database, path)
         (run,) = database.execute("SELECT coalesce(max(id), 0) + 1 FROM runs").fetchone()
         counts = len(report.nodes), len(report.good_hosts), len(report.bad_hosts)
         database.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?)", (run, started, report.verdict.value, *counts))
@@ -101,6 +100,30 @@ def record(path: Path, report: Report, runs_kept: int = DEFAULT_RUNS_KEPT) -> li
         database.execute("DELETE FROM verdicts WHERE last_run <= ?", (run - runs_kept,))
         database.execute("DELETE FROM faults WHERE last_run <= ?", (run - runs_kept,))
         return news
+
+
+def record_incident(path: Path, incident: Incident) -> None:
+    brief = _INCIDENT.decode(_json(incident))  # without a stall's stacks
+    with _transaction(path, write=True) as database:
+        _make_tables(database, path)
+        # Made on first use and within format 1, so that the releases that don't know it can still share the file.
+        database.execute("CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, incident TEXT NOT NULL)")
+        added = database.execute("INSERT INTO incidents VALUES (NULL, ?)", (_json(brief),))
+        database.execute("DELETE FROM incidents WHERE id <= ?", ((added.lastrowid or 0) - _INCIDENTS_KEPT,))
+
+
+def _incidents(database: sqlite3.Connection) -> list[Incident]:
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'incidents'").fetchone():
+        return []
+    return [_INCIDENT.decode(text) for (text,) in database.execute("SELECT incident FROM incidents ORDER BY id")]
+
+
+def _make_tables(database: sqlite3.Connection, path: Path) -> None:
+    if not _has_tables(database, path):
+        for table in _TABLES:
+            database.execute(f"CREATE TABLE {table}")
+        database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        database.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def _record_verdicts(database: sqlite3.Connection, report: Report, run: int, started: int) -> None:

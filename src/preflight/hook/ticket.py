@@ -35,10 +35,13 @@ class Ticket:
         return cls(int(port), token, digest, tuple(ips))
 
 
+def hook_path(env: Mapping[str, str]) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (os.path.join(FOLDER, "path"), env.get("PYTHONPATH"))))}
+
+
 def hooked(env: Mapping[str, str], ticket: str) -> dict[str, str]:
-    """The variables with which a job's Pythons load the hook."""
-    folders = filter(None, (os.path.join(FOLDER, "path"), env.get("PYTHONPATH")))
-    return {"PYTHONPATH": os.pathsep.join(folders), VARIABLE: ticket}
+    """The variables with which a job's Pythons load the hook, and are checked."""
+    return {**hook_path(env), VARIABLE: ticket}
 
 
 def signed(token: str, role: str, nonce: str, ip: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from .seat import Seat, seat_for
 from .ticket import VARIABLE, Ticket
 from .watch import Watch, give_up
+from .window import open_window
 
 GUARDED = "guard"  # and its options, in place of a ticket: the ranks have to start a coordinator themselves
 
@@ -28,6 +29,7 @@ def wrap(c10d: Any) -> None:
         watch = None
         if os.getpid() not in woken:
             woken.add(os.getpid())
+            open_window()
             watch = _wake(lambda: inspect.signature(original).bind(*arguments, **keywords).arguments)
         result = original(*arguments, **keywords)
         if watch:

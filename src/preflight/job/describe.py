@@ -6,14 +6,16 @@ import shlex
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from msgspec import structs
+
 from preflight.agent.records.node import is_recorded
-from preflight.job import route
+from preflight.job import placeholders, route
 from preflight.job.defaults import settle_defaults
 from preflight.job.environment import CALLER, COMMAND, Variable, Variables, sourced, values_of
-from preflight.job.hosts import parse_hosts
+from preflight.job.hosts import Host, parse_hosts
 from preflight.job.inputs import UsageError, quoted
 from preflight.job.interpreter import guess_python
 from preflight.job.launchers.command import read_launch
@@ -39,9 +41,21 @@ class Plan:
     peer_timeout: float
     nodes_to_come: bool = False  # the launcher has yet to ask for them, so there are none to check
 
+    def on(self, labels: list[str], need: int | None) -> "Plan":
+        """For some of its hosts, in this order."""
+        known = {host.label: host for host in self.access.hosts}
+        access = replace(self.access, hosts=[known[label] for label in labels])
+        return replace(self, job=structs.replace(self.job, hosts=labels, need=need), access=access)
 
-def describe(options: Options, command: list[str], environment: Mapping[str, str]) -> Plan:
-    """Our own options win over what the launch command says. There need be no command."""
+
+def describe(options: Options, command: list[str], environment: Mapping[str, str], movable: bool = False) -> Plan:
+    """Our own options win over what the launch command says. There need be no command.
+
+    A `movable` command has placeholders for its hosts, which are to be chosen among those that `check` would check.
+    """
+    pool = _pool(options, environment) if movable else []
+    examples = [host.label for host in pool[: options.need]]
+    command = placeholders.filled(command, examples) if movable else command
     options.refuse_wrong_values()
     named = options.named_hosts()
     if options.hosts is not None and not named:
@@ -50,6 +64,8 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
     assigned, command = without_assignments(command)
     started_with = sourced(environment, CALLER) | sourced(assigned, COMMAND) | options.variables
     launch = read_launch(command, started_with)
+    if movable:
+        placeholders.untie(launch, examples, pool)
     notice_a_short_step(launch, environment)
     launch.notes += _not_passed_on(options.variables, launch)
     look_for_peers(launch, values_of(started_with | launch.env), options, bool(command))
@@ -121,6 +137,13 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
         site_executables=site_executables(profile),
     )
     return Plan(job, access, launch, peers, options.peer_timeout, nodes_to_come)
+
+
+def _pool(options: Options, environment: Mapping[str, str]) -> list[Host]:
+    access = describe(options, [], environment).access
+    if access.transport in ("local", "peer"):
+        raise UsageError("{hosts} needs hosts to choose from; name them before --, or run inside a Slurm allocation")
+    return access.hosts
 
 
 def _understood(launch: Launch, options: Options, guessed_python: str | None) -> Understood:

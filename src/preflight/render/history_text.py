@@ -11,13 +11,13 @@ from preflight.analysis.findings import Blame, Status
 from preflight.job.hosts import fold
 from preflight.render.changes_text import spelled_checks, where
 from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs, printable
-from preflight.report.timeline import Episode, History
+from preflight.report.timeline import Episode, History, Incident
 from preflight.units import count
 
 
 def render_cluster(history: History, limit: int) -> Text:
     if not history.runs:
-        return Text("no run has been recorded")
+        return paragraphs([[Text("no run has been recorded")], *_incidents(history, limit)])
     last = history.runs[-1]
     said = f"  at {moment(last.started)}; {count(len(history.runs), 'run')} since {moment(history.runs[0].started)}"
     runs = []
@@ -29,6 +29,7 @@ def render_cluster(history: History, limit: int) -> Text:
             [Text.assemble((last.verdict.value.upper(), f"bold {LOOKS[last.verdict][1]}"), said)],
             *_faults(history, limit),
             _section("Nodes that keep failing", _repeaters(history.faults), limit),
+            *_incidents(history, limit),
             _section("Runs", reversed(runs), limit),
         ]
     )
@@ -39,7 +40,7 @@ def render_hosts(history: History, limit: int) -> Text:
     for stretch in reversed(history.verdicts):
         stretches[stretch.verdict, stretch.since, stretch.last_seen, stretch.runs].append(stretch.host)
     verdicts = ([_stretch(*stretch, fold(hosts))] for stretch, hosts in stretches.items())
-    return paragraphs([*_faults(history, limit), _section("Verdicts", verdicts, limit)])
+    return paragraphs([*_faults(history, limit), *_incidents(history, limit), _section("Verdicts", verdicts, limit)])
 
 
 def _faults(history: History, limit: int) -> Iterator[list[Text]]:
@@ -48,6 +49,25 @@ def _faults(history: History, limit: int) -> Iterator[list[Text]]:
     ended = sorted((past for past in history.faults if past.ended), key=lambda past: past.last_seen, reverse=True)
     yield _section("Standing faults", _episodes(standing, history.runs[-1].started), limit)
     yield _section("Past faults", _episodes(ended, history.runs[-1].started), limit)
+
+
+def _incidents(history: History, limit: int) -> Iterator[list[Text]]:
+    causes = defaultdict(list)
+    for incident in history.incidents:
+        for host in {*incident.culprits, *incident.bad_hosts}:
+            causes[host].append(incident.explanation.cause)
+    offenders = (
+        [Text.assemble((printable(host), "bold"), f"  {len(own)} incidents: {', '.join(dict.fromkeys(own))}")]
+        for host, own in sorted(causes.items(), key=lambda item: (-len(item[1]), item[0]))
+        if len(own) > 1
+    )
+    yield _section("Nodes that keep stopping jobs", offenders, limit)
+    yield _section("Incidents of watched jobs", map(_incident, reversed(history.incidents)), limit)
+
+
+def _incident(incident: Incident) -> list[Text]:
+    heading = f"{moment(incident.time)}  attempt {incident.attempt} on {fold(incident.hosts)}: {incident.action}"
+    return [Text(printable(heading)), Text(INDENT + printable(incident.explanation.summary))]
 
 
 def _section(title: str, entries: Iterable[list[Text]], limit: int) -> list[Text]:

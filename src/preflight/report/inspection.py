@@ -111,12 +111,19 @@ def add_findings(inspection: Inspection, findings: list[Finding]) -> None:
         check = CHECKS.get(failure.check)
         is_own = failure.status is Status.FAIL and failure.blame is NODE and not (check and check.is_between_nodes)
         if is_own and (not inspection.hosts or set(failure.hosts) & set(inspection.hosts)):
-            causes = (cause for cause in (check.foresees if check else ()) if cause != "ssh")
-            inspection.cause, inspection.blame = next(causes, inspection.cause), "node"
-            inspection.hosts, inspection.checks = failure.hosts, [failure.check]
-            inspection.summary += f"; {fold(failure.hosts)}: {failure.summary}"
-            inspection.fix = failure.fix or inspection.fix
+            put_down_to(inspection, failure)
             return
+
+
+def put_down_to(explanation: Explanation, failure: Finding) -> None:
+    """A node's or a link's failure in a check."""
+    check = CHECKS.get(failure.check)
+    causes = (cause for cause in (check.foresees if check else ()) if cause != "ssh")
+    explanation.cause = next(causes, explanation.cause)
+    explanation.blame = "node" if failure.blame is NODE else "link"
+    explanation.hosts, explanation.checks = failure.hosts, [failure.check] * bool(failure.check)
+    explanation.summary += f"; {fold(failure.hosts)}: {failure.summary}"
+    explanation.fix = failure.fix or explanation.fix
 
 
 def _groups(job: LiveJob) -> list[Group]:
@@ -136,7 +143,7 @@ def _groups(job: LiveJob) -> list[Group]:
 
 def _notes(job: LiveJob, ptrace_scopes: Mapping[str, int | None]) -> Iterator[str]:
     watched = [rank for rank in job.ranks if rank.activity.state]
-    if denied := [rank for rank in watched if not rank.activity.may_read_memory]:
+    if denied := [rank for rank in watched if not (rank.activity.may_read_memory or rank.activity.stacks)]:
         cure = _ALLOW_PTRACE.get(ptrace_scopes.get(denied[0].host) or 0, _ALLOW_OTHERWISE)
         yield (
             f"ptrace is forbidden on {fold({rank.host for rank in denied})}, so there are no stacks, lines or counts "

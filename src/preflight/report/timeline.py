@@ -6,7 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from preflight.analysis.findings import Blame, Status
+from preflight.explain.model import Explanation
 
+Action = Literal["restarted", "gave-up", "reported"]
 ChangeKind = Literal["new", "worse", "eased", "recovered", "answered", "unchecked"]
 
 
@@ -92,16 +94,38 @@ class Episode(Struct):
     ended: datetime | None
 
 
+class Incident(Struct, kw_only=True):
+    """A failure or a stall of a watched job."""
+
+    schema: int = 1
+    attempt: int
+    time: datetime
+    hosts: list[str]  # on which it ran
+    explanation: Explanation  # of a stall, with all of `inspect`'s fields
+    bad_hosts: list[str]  # those that were set aside for it
+    action: Action
+    reason: str = ""  # why it was not restarted
+    exit_code: int | None = None  # None for a stall
+    culprits: list[str] = []  # the explanation's hosts, spelled as in `hosts`
+    evidence: str | None = None  # a folder
+
+
 class History(Struct):
     """Each list is oldest first."""
 
     runs: list[Run]
     verdicts: list[Stretch]
     faults: list[Episode]
+    incidents: list[Incident] = []
 
     def of(self, hosts: set[str]) -> "History":
         return History(
             self.runs,
             [stretch for stretch in self.verdicts if stretch.host in hosts],
             [episode for episode in self.faults if not hosts.isdisjoint(episode.place.hosts)],
+            [
+                incident
+                for incident in self.incidents
+                if not hosts.isdisjoint([*incident.culprits, *incident.bad_hosts])
+            ],
         )

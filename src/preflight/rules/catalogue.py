@@ -58,3 +58,7 @@ def _refuse_unknown(names: list[str], known: list[str], where: str) -> None:
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {nearest[0]}?" if nearest else "`preflight checks` lists them"
             raise UsageError(f"{where}there is no check {quoted(name)}; {hint}")
+
+
+def checks_that_foresee(cause: str) -> list[str]:
+    return [check.id for check in CHECKS.values() if cause in check.foresees]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 
 from preflight.agent.tcp import proof
 from preflight.hook.ticket import VARIABLE, Ticket
@@ -28,8 +29,11 @@ class Summons:
     brief: object  # what `cli.inside` is to check, and where it reports
 
 
-def summon(listener: socket.socket, brief: object) -> str:
-    """Returns an invitation, which may cross the network: with PREFLIGHT_TOKEN set, it is no use by itself."""
+def summon(listener: socket.socket, brief: object, mark: Mapping[str, str] = {}) -> str:
+    """Returns an invitation, which may cross the network: with PREFLIGHT_TOKEN set, it is no use by itself.
+
+    With the `mark` of a watched job in its environment, it is ended with each attempt.
+    """
     invitation = Ticket(listener.getsockname()[1], secrets.token_hex(16), "", tuple(own_ips()))
     with listener, tempfile.TemporaryFile() as handed:
         pickle.dump(Summons(listener.fileno(), _token_for(invitation), os.getpid(), brief), handed)
@@ -39,7 +43,7 @@ def summon(listener: socket.socket, brief: object) -> str:
             stdin=handed,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
-            env={name: value for name, value in os.environ.items() if name != VARIABLE},
+            env={name: value for name, value in os.environ.items() if name != VARIABLE} | dict(mark),
             start_new_session=True,
             timeout=_FORK_SECONDS,
             check=True,

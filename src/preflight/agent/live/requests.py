@@ -9,7 +9,7 @@ from ..survey import required
 
 def handlers(folder: str) -> dict[type, Handler]:
     async def answer(request: object) -> object:
-        from . import find, mounts, ras, watch
+        from . import attempts, find, mounts, ras, watch
 
         if isinstance(request, live.WatchRanks):
             return await watch.watch(folder, request)
@@ -17,6 +17,13 @@ def handlers(folder: str) -> dict[type, Handler]:
             return await ras.ask_twice(request)
         if isinstance(request, live.TryMounts):
             return await required(lambda: mounts.try_mounts(request.pid))
+        if isinstance(request, live.SaveDumps):
+            return await required(lambda: attempts.save_dumps(request.attempts, request.folder))
+        if isinstance(request, live.EndAttempts):
+            return await required(lambda: attempts.clear(request.attempts))
+        if isinstance(request, live.FindRanks) and (watched := request.watched):
+            return await required(lambda: attempts.ranks_of(watched))
         return await required(find.find_ranks)
 
-    return dict.fromkeys((live.FindRanks, live.WatchRanks, live.AskRas, live.TryMounts), answer)
+    requests = (live.FindRanks, live.WatchRanks, live.AskRas, live.TryMounts, live.SaveDumps, live.EndAttempts)
+    return dict.fromkeys(requests, answer)

@@ -9,10 +9,12 @@ import signal
 import subprocess
 import tempfile
 from collections import Counter
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 from ..processes import die_with_parent
 from ..records.live import Frame, Stack
+
+T = TypeVar("T")
 
 SHIPPED_AS = "py-spy"
 _SAMPLES_A_SECOND = 20
@@ -85,11 +87,15 @@ class Recording:
         if not threads:
             raise NoStacks("py-spy took no sample")
         main = max(threads, key=lambda thread: _is_main(thread["name"], frames(thread["samples"][0])))
-        counts = Counter(tuple(sample) for sample in main["samples"])
-        return [
-            Stack(frames(sample)[:_KEPT_FRAMES], round(times / len(main["samples"]), 3))
-            for sample, times in counts.most_common(_KEPT_STACKS)
-        ]
+        return commonest(Counter(tuple(sample) for sample in main["samples"]), frames)
+
+
+def commonest(samples: Counter[T], frames: Callable[[T], list[Frame]]) -> list[Stack]:
+    total = sum(samples.values())
+    return [
+        Stack(frames(sample)[:_KEPT_FRAMES], round(times / total, 3))
+        for sample, times in samples.most_common(_KEPT_STACKS)
+    ]
 
 
 def snapshots(spy: str, pids: list[int]) -> list[tuple[list[Frame], bool]]:

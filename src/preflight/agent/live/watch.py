@@ -14,6 +14,7 @@ from ..records.live import Activity, Watched, WatchRanks
 from . import procfs
 from .recorder import RankMemory
 from .spy import NoStacks, Recording, find_spy, snapshots
+from .window import AskedStacks, ask_recorder, has_window
 
 _PAUSE_SECONDS = 0.02
 _WINDOWS = 3
@@ -39,16 +40,18 @@ async def watch(folder: str, request: WatchRanks) -> Watched:
 
 def _watch(pid: int, seconds: float, spy: str | None) -> Iterator[Activity]:
     activity = Activity(pid)
-    recording = Recording(spy, pid) if spy else None
-    memory, count = procfs.in_time(_open_memory, [pid], _OPENING_SECONDS)[0] or (None, 0)
+    opened = procfs.in_time(_open_memory, [pid], _OPENING_SECONDS)[0]
     activity.may_read_memory = _may_read_memory(pid)
+    answers = has_window(pid)
+    asked = AskedStacks(pid) if answers and not (spy and activity.may_read_memory) else None
+    recording = asked or (Recording(spy, pid) if spy else None)
     family = _sample(activity, seconds)
     yield activity
     if activity.gone:
         return
-    activity.recorder = memory.recorder(count) if memory else None
+    activity.recorder = opened[0].recorder(opened[1]) if opened else None
     try:
-        if not (spy and recording):
+        if not recording:
             raise NoStacks("the py-spy that preflight brings does not run here, and the node has none on its PATH")
         activity.stacks = recording.stacks()
     except NoStacks as why:
@@ -56,9 +59,18 @@ def _watch(pid: int, seconds: float, spy: str | None) -> Iterator[Activity]:
         yield activity
         return
     yield activity
-    if not (activity.recorder and activity.recorder.calls):
+    if answers and not activity.recorder and _is_safe_to_dump(activity, family):
+        activity.recorder = ask_recorder(pid, activity.seconds)
+    if asked:
+        activity.holds_gil = asked.holds_gil
+    elif spy and not (activity.recorder and activity.recorder.calls):
         _look_closer(activity, family, spy)
-        yield activity
+    yield activity
+
+
+def _is_safe_to_dump(activity: Activity, family: list[procfs.Process]) -> bool:
+    """NCCL's dump queries CUDA events, which would spoil the capture of a graph. A rank at one line captures none."""
+    return len(activity.stacks) == 1 or not any("nccl" in procfs.backends(rank) for rank in family[:1])
 
 
 def _may_read_memory(pid: int) -> bool:

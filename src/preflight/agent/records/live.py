@@ -6,6 +6,8 @@ from dataclasses import field
 
 from .wire import Record
 
+MARK = "PYTHON_PREFLIGHT_WATCH"  # DeepSpeed passes on what starts with PYTHON
+
 
 class Frame(Record):
     file: str
@@ -44,8 +46,32 @@ class Recorder(Record):
     trail: Trail
 
 
+class Attempts(Record):
+    """How to know the processes that one `run --watch` has started, in all of its attempts."""
+
+    mark: str  # the value of MARK in their environment
+    logins: list[str]  # as SSH_CONNECTION has them, of the job's own ssh clients, which pass on no variable
+    age_seconds: float  # none of them is older
+    slurm_job: str | None
+    may_be_unmarked: bool  # they are started by something that we couldn't read
+
+
 class FindRanks(Record):
-    pass
+    watched: Attempts | None = None
+
+
+class SaveDumps(Record):
+    attempts: Attempts
+    folder: str
+
+
+class EndAttempts(Record):
+    attempts: Attempts
+
+
+class Cleared(Record):
+    survivors: list[int]
+    strangers: list[int]  # ranks that may be the job's, on a node where nothing is known to be
 
 
 class RankProcess(Record):
@@ -59,6 +85,7 @@ class RankProcess(Record):
     slurm_job: str | None = None
     inner_pid: int | None = None  # its number in its own container
     addresses: list[str] = field(default_factory=list)  # by which NCCL's RAS may know it
+    is_watched: bool | None = False  # it is of the attempts that were asked about; None if it may be
 
 
 class WatchRanks(Record):

@@ -52,6 +52,6 @@ def _give_way() -> None:
         sys.modules.setdefault("sitecustomize", own)
 
 
-if sys.version_info[:2] >= (3, 8) and "PYTHON_PREFLIGHT" in os.environ:
+if sys.version_info[:2] >= (3, 8) and os.environ.keys() & {"PYTHON_PREFLIGHT", "PYTHON_PREFLIGHT_WATCH"}:
     sys.meta_path.insert(0, _TorchWatcher())  # type: ignore[arg-type]
 _give_way()

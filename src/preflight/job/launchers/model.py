@@ -51,6 +51,7 @@ class Launch:
     in_container: bool = False
     agents_in_image: bool = False  # srun_context takes them into that container too
     nodes_to_come: bool = False  # the launcher has yet to ask for them
+    is_movable: bool = False  # it runs on whichever of its hosts it is given
 
     def start_as_ranks(self, inner: "Launch") -> None:
         """For a launcher such as srun, which starts copies of any command and tells them of no master."""
