@@ -35,7 +35,7 @@ def test_the_job_ends_well_on_the_spare(lab, way, misfortune):
     night = night_on(lab, way).start(*RESUME, "--pause", 0.08)
     night.wait_for("step 10:")
     misfortune(night.lab, "n2")
-    night.wait_for("weights")
+    night.wait_for("trained on")
     assert night.story == [(1, ["n1", "n2"], ["n2"], "restarted")], night.log
     told = night.incidents[0]["explanation"]
     assert (told["blame"], told["hosts"]) == ("node", ["n2"]), night.log

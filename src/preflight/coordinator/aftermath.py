@@ -45,7 +45,7 @@ def clear_and_check(plan: Plan, clearing: Clearing | None, check: bool = True) -
             hosts = [host for host in fleet.job.hosts if host not in aftermath.survivors]
             if not (check and hosts):
                 return aftermath
-            part = fleet.part(structs.replace(fleet.job, hosts=hosts))
+            part = fleet.part(structs.replace(fleet.job, hosts=hosts)) if aftermath.survivors else fleet
             await take_steps_in_time(part)
         aftermath.report = build_report(part.job, part.facts, started, time.monotonic() - clock)
         return aftermath

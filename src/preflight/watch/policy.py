@@ -115,7 +115,7 @@ class Policy:
     def decide(
         self, mishap: Mishap, used: list[str], chosen: list[str], report: Report | None, strangers: list[str]
     ) -> Decision:
-        """Once for each attempt. `chosen` are the hosts that the next would get, and `strangers` may have ranks left."""
+        """Once for each attempt. The next would get the `chosen` hosts, and `strangers` may have ranks left."""
         failure = mishap.explanation.cause, mishap.explanation.ranks, mishap.where
         is_a_repeat = self._failures[-1:] == [failure] and mishap.worked_seconds < _AT_ONCE_SECONDS
         self._failures.append(failure)

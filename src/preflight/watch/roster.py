@@ -31,9 +31,10 @@ class Roster:
         return placement.labels_of(names, self.hosts, self._report)
 
     def note(self, mishap: Mishap) -> None:
-        self._strikes.update(mishap.culprits)
+        culprits = [] if mishap.why_not_again else mishap.culprits  # where the program failed says nothing of a node
+        self._strikes.update(culprits)
         self._silent |= set(mishap.lost)
-        offenders = [host for host in mishap.culprits if self._strikes[host] >= _REPEAT_OFFENDER]
+        offenders = [host for host in culprits if self._strikes[host] >= _REPEAT_OFFENDER]
         self.set_aside(mishap, [*mishap.broken_hosts, *offenders])
 
     def set_aside(self, mishap: Mishap, hosts: list[str]) -> None:
