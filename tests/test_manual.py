@@ -29,6 +29,7 @@ def blocks(page, language):
         ("README.md", NodeSpec(), "trained on 2 ranks"),
         ("docs/before-a-job.md", NodeSpec(), "pass ['n1', 'n2']"),
         ("docs/run.md", NodeSpec(), "1 node fit to run"),
+        ("docs/watch.md", NodeSpec(), "trained on 2 ranks; weights"),
         ("docs/profiles.md", NodeSpec(nvml=hardware.gpus(2)), "2 × NVIDIA H100"),
     ],
 )

@@ -117,6 +117,11 @@ def test_the_same_failure_ends_it_only_at_once_and_on_the_same_nodes():
     assert actions == ["restarted"] * 3 + ["gave-up"]
 
 
+def test_restarts_are_counted():
+    policy = Policy(plan_for("./job"), 1)
+    assert [decide(mishap(), policy=policy).action for _ in range(2)] == ["restarted", "gave-up"]
+
+
 def test_two_attempts_never_run_at_once():
     assert "may be this job's still run on n2" in decide(mishap(), strangers=["n2"]).reason
 

@@ -81,18 +81,20 @@ def test_without_ptrace_the_hook_names_the_line_and_a_repeat_offender_is_set_asi
 
 
 def test_a_script_that_passes_on_no_variable_is_ended_and_another_job_is_not(lab):
+    """It also waits for ever after a bug, which is no reason to try again."""
     night = night_on(lab, "ssh")
     launch = f"cd {night.folder}; {sys.executable} -m torch.distributed.run --nnodes 2 --master-addr n1"
     (night.folder / "launch.sh").write_text(
-        f'#!/bin/sh\nssh -n n1 "{launch} --node-rank 0 $*" &\nssh -n n2 "{launch} --node-rank 1 $*"\n'
+        f'#!/bin/sh\nssh -n n1 "{launch} --node-rank 0 $*" &\nssh -n n2 "{launch} --node-rank 1 $*"\nwait\n'
     )
     (night.folder / "launch.sh").chmod(0o755)
-    night.start("train.py", "hang", more=["--restarts", 0, "--inside", "off"], launcher="./launch.sh")
+    night.start("train.py", "worker+bug", more=["--inside", "off"], launcher="./launch.sh")
     night.lab.wait_until((night.folder / "attempts").exists, seconds=200)
     bystander = f"RANK=0 setsid --fork {sys.executable} -c 'import time; time.sleep(600)' bystander >/dev/null 2>&1"
     assert night.lab.run("ssh", "n2", bystander).returncode == 0
     assert night.wait() == 124, night.log
-    assert night.story == [(1, ["n1", "n2"], [], "gave-up")] and not night.ranks_left()
+    assert night.story == [(1, ["n1", "n2"], [], "reported")] and not night.ranks_left(), night.log
+    assert "is gone" in night.log and "learning_rate" in night.incidents[0]["explanation"]["summary"]
     assert [line for line in night.lab.processes() if "bystander" in line]
 
 
@@ -107,12 +109,13 @@ def test_it_gives_up_when_too_few_nodes_are_left(lab):
     assert not night.ranks_left()
 
 
-@pytest.mark.parametrize("what", ["1", "step"])
+@pytest.mark.parametrize("what", ["the job", "the step", "a warning"])
 def test_a_cancellation_is_no_incident(lab, what):
     night = night_on(lab, "slurm").start(*RESUME, "--pause", 1)
     night.wait_for("starting at step")
     steps = night.slurm.run("squeue", "--steps", "--noheader", "--format=%i %j").stdout
-    night.slurm.run("scancel", re.findall(r"(\S+) bash", steps)[0] if what == "step" else what)
+    ways = {"the job": [1], "the step": re.findall(r"(\S+) bash", steps), "a warning": ["--batch", "--signal=USR1", 1]}
+    night.slurm.run("scancel", *ways[what])
     night.wait()
     assert (night.incidents, night.log.count("starting at step")) == ([], 1), night.log
 

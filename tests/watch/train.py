@@ -25,6 +25,9 @@ def misbehave(what):
         while what: ...  # fmt: skip  # spin
     elif what == "bug":
         raise KeyError("learning_rate")
+    elif what == "worker" and not os.fork():  # keeps the connections open, so that the peers wait as NCCL's do
+        os.setsid()
+        time.sleep(3600)
     elif what == "checkpoint":
         checkpoint()
 

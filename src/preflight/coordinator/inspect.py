@@ -84,7 +84,8 @@ class _Inspector:
             await asyncio.gather(self._watch(jobs), *map(self._ask_ras, jobs))
             await asyncio.gather(*map(self._try_mounts, jobs))
         lost = [host for host in fleet.job.hosts if host not in processes or not fleet.alive(host)]
-        empty = [host for host, found in processes.items() if not found] + list(filter(self._is_down, lost))
+        busy = {host for job in jobs for host in job.hosts}
+        empty = [host for host in processes if host not in busy] + list(filter(self._is_down, lost))
         judged = [(job, diagnose(job, empty)) for job in jobs]
         judged.sort(key=lambda pair: (_MOST_PRESSING_FIRST.index(pair[1].state), -len(pair[0].ranks)))
         inspection = inspection_of(judged[0][1] if judged else self._no_job(lost))

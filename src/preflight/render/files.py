@@ -18,13 +18,13 @@ def check_destination(path: Path, report: bool = False) -> None:
         raise UsageError(f"cannot tell the format of {path}: its name should end in {' or '.join(EXTENSIONS)}")
     if os.path.isdir(path):
         raise UsageError(f"cannot write {path}: it is a folder")
-    if not _is_stream(path) and not os.access(_target(path).parent, os.W_OK):
+    if not is_stream(path) and not os.access(_target(path).parent, os.W_OK):
         raise UsageError(f"cannot write {path}: its folder is missing or not writable")
 
 
 def would_replace(written: Path, other: Path) -> bool:
     """Through links too, and whether or not the file is there yet."""
-    if _is_stream(written):
+    if is_stream(written):
         return False
     try:
         return written.samefile(other)
@@ -33,7 +33,7 @@ def would_replace(written: Path, other: Path) -> bool:
 
 
 def write(path: Path, text: str) -> None:
-    if _is_stream(path):
+    if is_stream(path):
         with path.open("a", encoding="utf-8") as stream:
             stream.write(text)
         return
@@ -64,6 +64,6 @@ def _target(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe or a device can't be replaced, nor can the file that /dev/stdout leads to."""
     return os.path.exists(path) and (not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/")))

@@ -23,6 +23,8 @@ from preflight.watch.placement import still_allocated
 from preflight.watch.policy import Mishap
 from preflight.watch.process import JobProcess, Output, exit_code_of
 
+EndsIt = Callable[[Mishap, Sighting], bool]
+
 
 @dataclass
 class Attempt:
@@ -33,7 +35,7 @@ class Attempt:
     say: Callable[[str], None]
     _began: float = field(default_factory=time.monotonic)
 
-    async def attend(self, heard: dict[signal.Signals, float], ends_it: Callable[[Sighting], bool]) -> Sighting | None:
+    async def attend(self, heard: dict[signal.Signals, float], ends_it: EndsIt) -> Mishap | None:
         """None when the job has exited. `ends_it` is told of each stall once."""
         self.footprint.begin()
         with self.process.running(heard) as exited:
@@ -47,7 +49,7 @@ class Attempt:
             await asyncio.wait(tasks)
         return stalled
 
-    async def _keep_looking(self, ends_it: Callable[[Sighting], bool]) -> Sighting:
+    async def _keep_looking(self, ends_it: EndsIt) -> Mishap:
         lookout, told, said = Lookout(self.stall_seconds, time.monotonic()), False, set()
         while True:
             if (silence := self.process.silence()) is None:
@@ -59,8 +61,8 @@ class Attempt:
                 sighting = await self._look(lookout.sample_seconds)
                 seen = sighting.inspection
                 if lookout.confirms(seen, time.monotonic()):
-                    if not told and ends_it(sighting):
-                        return sighting
+                    if not told and ends_it(mishap := self._of_stall(sighting), sighting):
+                        return mishap
                     told = True
                     continue
                 told &= seen.state in ("stuck", "unknown", "none")
@@ -85,10 +87,12 @@ class Attempt:
         """Every process of the job on this machine."""
         attempts.end(self.footprint.now(), [self.process.pid] * (self.process.returncode is None))
 
-    def of_stall(self, sighting: Sighting, hosts: list[str]) -> Mishap:
-        seen = sighting.inspection
+    def _of_stall(self, sighting: Sighting) -> Mishap:
+        seen, hosts = sighting.inspection, self.plan.job.hosts if self.plan else []
         worked = time.monotonic() - self._began - (seen.waited_seconds or self.stall_seconds)
         mishap = Mishap(seen, None, worked, seen.where, sighting.lost, culprits=seen.hosts)
+        if mishap.lacks_a_rank:
+            mishap.heed(self._explain(0))
         mishap.weigh([each for each in seen.findings if set(each.hosts) <= set(sighting.lost)], hosts)
         return mishap
 

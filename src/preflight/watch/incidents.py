@@ -15,6 +15,7 @@ import msgspec
 
 from preflight.history import store as history
 from preflight.job.inputs import UsageError
+from preflight.render.files import is_stream
 from preflight.report.inspection import Inspection
 from preflight.report.model import encodable, indented_json
 from preflight.report.timeline import Incident
@@ -66,7 +67,7 @@ class IncidentLog:
     def save_evidence(self, attempt: int, inspection: Inspection, output: Output) -> Path | None:
         """In a new folder that only the user can read. The nodes add their ranks' dumps."""
         beside = self._options.incidents
-        parent = beside.parent if beside and (beside.is_file() or not beside.exists()) else Path()
+        parent = beside.parent if beside and not is_stream(beside) else Path()
         name = f"preflight-stall-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-attempt{attempt}-"
         try:
             folder = Path(tempfile.mkdtemp(prefix=name, dir=parent.absolute()))

@@ -14,12 +14,13 @@ from preflight.job.hosts import fold
 from preflight.report.inspection import put_down_to
 from preflight.report.model import Report
 from preflight.report.timeline import Action
+from preflight.rules.catalogue import CHECKS
 from preflight.watch.placement import fixed_hosts
 from preflight.watch.process import SIGNALLED, STOPS, WARNINGS, exit_code_of
 
 STALLED = 124
 _AT_ONCE_SECONDS = 600
-_HANGS = ("stalled-rank", "desync", "straggler")  # that torch's own time-out has ended
+_HANGS = ("stalled-rank", "desync", "straggler")  # also where torch's own time-out has ended them
 _OR_A_LOST_PEER = ("killed", "rendezvous")  # unless the log says more
 
 
@@ -54,9 +55,24 @@ class Mishap:
                 told.cause, told.summary, told.ranks, told.confidence = "unknown", "the job failed", [], "likely"
             if first.summary not in told.summary:
                 put_down_to(told, first)
+            if not told.found_cause and (first.check not in CHECKS or CHECKS[first.check].always):
+                told.cause = "unreachable"
             told.hosts = [host for host in first.hosts if host in used]
             self.culprits, self.is_confirmed = broken, True
         return broken
+
+    @property
+    def lacks_a_rank(self) -> bool:
+        """One has ended on a node that still answers, and the others wait for it."""
+        return self._is("stalled-rank/gone") and not self.lost
+
+    def heed(self, logged: Explanation) -> None:
+        """The output says why that rank ended."""
+        if logged.found_cause and logged.cause not in _HANGS:
+            told = self.explanation
+            told.cause, told.blame, told.confidence = logged.cause, logged.blame, logged.confidence
+            told.summary += f"; {logged.summary}"
+            told.evidence, told.fix, told.checks = logged.evidence, logged.fix, logged.checks
 
     def lose_to_the_scheduler(self, hosts: list[str]) -> None:
         if hosts:
@@ -85,7 +101,7 @@ class Mishap:
     def why_not_again(self) -> str | None:
         cause, blame = self.explanation.cause, self.explanation.blame
         is_a_guess = cause in _OR_A_LOST_PEER and self.explanation.confidence == "likely"
-        if self.returncode is None or cause in _HANGS or is_a_guess:
+        if cause in _HANGS or is_a_guess:
             return None
         return {"application": "the fault is in the program", "job": "the fault is in the job's settings"}.get(blame)
 

@@ -12,6 +12,7 @@ from typing import Protocol
 from rich.text import Text
 
 from preflight.agent.records.live import MARK
+from preflight.analysis.findings import Status
 from preflight.coordinator.aftermath import Aftermath, clear_and_check
 from preflight.coordinator.inspect import Sighting
 from preflight.hook.ticket import hook_path
@@ -84,14 +85,13 @@ class Supervisor:
         self._number += 1
         process, job = JobProcess(*self._launch(invitation)), self._job
         attempt = Attempt(process, self._nodes_in_sight(), job.footprint, job.options.stall, self._desk.say)
-        stalled = asyncio.run(attempt.attend(self._heard, lambda sighting: self._on_stall(sighting, attempt)))
-        mishap = attempt.of_stall(stalled, self._roster.hosts) if stalled else None
-        code = mishap.exit_code if mishap else exit_code_of(process.returncode or 0)
+        stalled = asyncio.run(attempt.attend(self._heard, self._on_stall))
+        code = stalled.exit_code if stalled else exit_code_of(process.returncode or 0)
         try:
             reader_left = process.drain()
-            if not mishap and (not code or reader_left or self._was_signalled()):
+            if not stalled and (not code or reader_left or self._was_signalled()):
                 return self._leave(attempt, code)
-            return self._after(mishap or attempt.of_failure(self._roster.labels_of), attempt)
+            return self._after(stalled or attempt.of_failure(self._roster.labels_of), attempt)
         except Exception:  # a fault of ours must not change the job's exit code
             traceback.print_exc()
             if stalled:
@@ -123,7 +123,7 @@ class Supervisor:
             self._roster.clear(attempt.end_here if code else None)
         return code
 
-    def _on_stall(self, sighting: Sighting, attempt: Attempt) -> bool:
+    def _on_stall(self, mishap: Mishap, sighting: Sighting) -> bool:
         """Says so, and whether the job is to be ended."""
         self._desk.say(f"the job has made no progress for {duration(self._job.options.stall)} or more")
         self._desk.show(inspection.render(sighting.inspection))
@@ -136,7 +136,6 @@ class Supervisor:
         else:
             return True
         self._desk.say(f"the job is left running: {reason}")
-        mishap = attempt.of_stall(sighting, self._roster.hosts)
         mishap.set_aside = mishap.broken_hosts
         self._record(mishap, Decision("reported", reason))
         return False
@@ -183,10 +182,11 @@ class Supervisor:
         if mishap.returncode is not None:
             desk.show(explanation.render(mishap.explanation))
         if report:
-            is_news = bool(report.bad_hosts or report.bad_links) or (decision.action == "gave-up" and not chosen)
+            is_news = bool(report.bad_hosts or report.bad_links) or report.verdict is Status.UNKNOWN
+            is_news |= decision.action == "gave-up" and not chosen
             desk.deliver(report, printing=is_news)
             if not is_news:
-                desk.say(f"a new check finds no fault of {fold(report.nodes)}")
+                desk.say(f"a new check finds no fault with {fold(report.nodes)}")
         if mishap.evidence:
             desk.say(f"the evidence is in {mishap.evidence}")
         if decision.action == "restarted":
