@@ -1,5 +1,5 @@
 # From the top of a checkout:
-#     docker build -f launcher/kubernetes/Dockerfile -t registry.example.com/preflight:0.1.0 .
+#     docker build -f launcher/kubernetes/Dockerfile -t registry.example.com/preflight:0.2.0 .
 # torch is there for the all-reduce. Without it the image is gigabytes smaller: --build-arg EXTRAS=kubernetes
 FROM python:3.12-slim-bookworm
 ARG EXTRAS=kubernetes,torch

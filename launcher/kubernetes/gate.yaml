@@ -90,7 +90,7 @@ spec:
       hostNetwork: true # a RoCE port shows its GIDs only there
       containers:
         - name: gate
-          image: registry.example.com/preflight:0.1.0
+          image: registry.example.com/preflight:0.2.0
           command: [preflight, gate, kubernetes, --every, "60"]
           env:
             - name: NODE_NAME

@@ -10,6 +10,7 @@ import pytest
 
 import preflight
 from preflight.cli import check, commands
+from preflight.cli.config import config_keys
 from preflight.coordinator.outcome import CheckOutcome
 from preflight.job.config import read_config
 from tests.facts import Scene
@@ -46,7 +47,7 @@ def planned(project, monkeypatch):
         if text is not None:
             save("preflight.toml", text, mode)
         plans.clear()
-        commands.app(shlex.split(line), standalone_mode=False)
+        commands.app_with()(shlex.split(line), standalone_mode=False)
         return plans[0] if plans else None
 
     monkeypatch.setattr(check, "check_plan", instead)
@@ -226,7 +227,7 @@ def test_the_folder_the_owner_and_a_links_target_count_too(planned, project, mon
 
 
 def test_the_example_is_right():
-    values = read_config(EXAMPLE, commands._KEYS, ["hostfile", "profile", "env_file"]).values
+    values = read_config(EXAMPLE, config_keys(), ["hostfile", "profile", "env_file"]).values
     assert all(map(os.path.exists, (values["hostfile"], values["profile"], *values["env_file"])))
 
 

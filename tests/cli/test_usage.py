@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from preflight.cli.commands import app
+from preflight.cli.commands import app_with
 from tests.facts import Scene
 from tests.lab.cluster import PREFLIGHT
 
@@ -54,7 +54,7 @@ def test_every_help_has_an_example():
     commands = re.findall(r"^  (\w+)  ", preflight("--help").stdout.partition("Commands:")[2], re.MULTILINE)
     assert {"check", "run", "show", "learn", "checks", "history", "diff"} <= set(commands)
     for words in ([], *([command] for command in commands)):
-        assert "Example: preflight" in CliRunner().invoke(app, [*words, "--help"]).output, words
+        assert "Example: preflight" in CliRunner().invoke(app_with(), [*words, "--help"]).output, words
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import os
 import typer
 
 from preflight.cli.groups import with_option_groups
-from preflight.cli.output import OutputOptions, complain, live_progress
+from preflight.cli.output import OutputOptions, live_progress
+from preflight.cli.streams import complain
 from preflight.coordinator.entry import check_plan
 from preflight.job.describe import Plan, describe
 from preflight.job.options import Options

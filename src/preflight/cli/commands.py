@@ -1,49 +1,66 @@
 """The commands, and the one place where errors become exit codes."""
 
-import importlib.metadata
+import importlib
 import logging
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from preflight.cli import check, checks, diff, explain, gate, history, inspect, learn, run, show, stopping, streams
-from preflight.cli.config import keys_of, with_config
-from preflight.cli.output import complain
+from preflight.cli import stopping, streams
+from preflight.cli.help import GroupedHelp
+from preflight.cli.streams import complain
 from preflight.job.inputs import UsageError
 from preflight.report.model import ExitCode
+from preflight.version import VERSION
 
-_KEYS = keys_of(check.check, run.run)
-_check, _run, _history = (with_config(command, _KEYS) for command in (check.check, run.run, history.history))
-_learn = with_config(learn.learn, _KEYS, ignoring=["profile"])  # which may be the very file that it is to write
+# Each is the function of that name, in the module of that name. `run` is parsed by the `RunCommand` there, and so on.
+EXAMPLES = {
+    "check": "'gpu[01-16]' --setup 'conda activate train'",
+    "run": "-- torchrun --nproc-per-node 8 train.py",
+    "inspect": "--job 4242",
+    "explain": "slurm-4242.out",
+    "show": "report.json --verbose",
+    "diff": "yesterday.json today.json",
+    "history": "gpu07 --history history.db",
+    "learn": "'gpu[01-04]' > site.toml",
+    "gate": "slurm-health --dry-run",
+    "checks": "net.ifname",
+}
+# Those that read the config file, with the keys that each ignores. `learn` may be writing that very profile.
+_CONFIGURED = {"check": [], "run": [], "inspect": [], "history": [], "learn": ["profile"]}
 
-app = typer.Typer(
-    help="Will this distributed job run on these nodes? If not, whose fault is it, and what is the fix?",
-    epilog="Example: preflight check 'gpu[01-16]' --nproc-per-node 8",
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command(epilog="Example: preflight check 'gpu[01-16]' --setup 'conda activate train'")(_check)
-app.command(epilog="Example: preflight run -- torchrun --nproc-per-node 8 train.py", cls=run.RunCommand)(_run)
-app.command(epilog="Example: preflight inspect --job 4242")(with_config(inspect.inspect, _KEYS))
-app.command(epilog="Example: preflight explain slurm-4242.out")(explain.explain)
-app.command(epilog="Example: preflight show report.json --verbose")(show.show)
-app.command(epilog="Example: preflight diff yesterday.json today.json")(diff.diff)
-app.command(epilog="Example: preflight history gpu07 --history history.db")(_history)
-app.command(epilog="Example: preflight learn 'gpu[01-04]' > site.toml")(_learn)
-app.command(cls=gate.GateCommand, epilog="Example: preflight gate slurm-health --dry-run")(gate.gate)
-app.command(epilog="Example: preflight checks net.ifname")(checks.checks)
+
+def app_with(names: Iterable[str] = EXAMPLES) -> typer.Typer:
+    """Importing and declaring every command would take a gate longer than its check."""
+    app = typer.Typer(
+        help="Will this distributed job run on these nodes? If not, whose fault is it, and what is the fix?",
+        epilog="Example: preflight check 'gpu[01-16]' --nproc-per-node 8",
+        callback=_options,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in names:
+        module = importlib.import_module(f"preflight.cli.{name.replace('-', '_')}")
+        command = getattr(module, name.replace("-", "_"))
+        if name in _CONFIGURED:
+            from preflight.cli.config import with_config
+
+            command = with_config(command, ignoring=_CONFIGURED[name])
+        example = f"Example: preflight {name} {EXAMPLES[name]}"
+        app.command(name, epilog=example, cls=getattr(module, f"{name.title()}Command", GroupedHelp))(command)
+    return app
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"preflight {importlib.metadata.version('cluster-preflight')}")
+        print(f"preflight {VERSION}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
@@ -64,6 +81,7 @@ def exit_code_of(arguments: list[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     try:
+        app = app_with(EXAMPLES.keys() & arguments[:1] or EXAMPLES)
         return app(arguments or ["--help"], prog_name="preflight", standalone_mode=False) or ExitCode.OK
     except typer.TyperException as error:
         complain(error.format_message())

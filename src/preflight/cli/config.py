@@ -9,7 +9,10 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from preflight.cli.output import complain
+from preflight.cli.check import check
+from preflight.cli.groups import is_typed
+from preflight.cli.run import run
+from preflight.cli.streams import complain
 from preflight.job.config import Key, read_config
 from preflight.job.options import Flag
 from preflight.job.peers import is_a_later_rank
@@ -24,9 +27,11 @@ _HELP = (
 )
 
 
-def keys_of(*commands: Handler) -> list[Key]:
+@functools.cache
+def config_keys() -> list[Key]:
+    """All that a file may have."""
     found = {}
-    for command in commands:
+    for command in (check, run):
         for name, parameter in signature(command).parameters.items():
             match get_args(parameter.annotation):
                 case kind, Flag() as flag, *_:
@@ -34,9 +39,9 @@ def keys_of(*commands: Handler) -> list[Key]:
     return list(found.values())
 
 
-def with_config(command: Handler, keys: list[Key], ignoring: Collection[str] = ()) -> Handler:
-    """`keys` are all that a file may have. The command gets those that it has a parameter for."""
-    declared = signature(command).parameters
+def with_config(command: Handler, ignoring: Collection[str] = ()) -> Handler:
+    """The command gets the keys that it has a parameter for."""
+    keys, declared = config_keys(), signature(command).parameters
     own = [key for key in keys if key.option in declared and key.option not in ignoring]
     switches = [key for key in own if key.kind is bool]
     context_name = next((name for name in declared if declared[name].annotation is typer.Context), "context")
@@ -70,11 +75,6 @@ def with_config(command: Handler, keys: list[Key], ignoring: Collection[str] = (
     configured.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     configured.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return configured
-
-
-def is_typed(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
 
 
 def _parameter(name: str, annotation: object, default: object) -> Parameter:

@@ -8,10 +8,10 @@ from typing import Annotated, Any, get_args
 
 import typer
 from msgspec import Struct, structs
-from typer.core import TyperCommand
 
 from preflight.cli.groups import with_option_groups
-from preflight.cli.output import complain
+from preflight.cli.help import GroupedHelp
+from preflight.cli.streams import complain
 from preflight.gate import clock, driver
 from preflight.gate.consumers import CONSUMERS, log, tell
 from preflight.gate.run import GateRun, no_verdict
@@ -31,7 +31,7 @@ from preflight.job.options import Flag, OnlyOption, ProfileOption, SkipOption
 _LONGEST_PAUSE = 86400
 
 
-class GateCommand(TyperCommand):
+class GateCommand(GroupedHelp):
     """Exit status 2 for a mistyped flag would drain the node from a Prolog, and be CRITICAL to Nagios."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

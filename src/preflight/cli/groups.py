@@ -58,3 +58,8 @@ def _for_typer(parameter: Parameter) -> Parameter:
             )
             return parameter.replace(annotation=Annotated[kind, flag, option])
     return parameter
+
+
+def is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli.output import TextOrJson, complain, print_json, print_text
+from preflight.cli.output import TextOrJson, print_json, print_text
+from preflight.cli.streams import complain
 from preflight.history.store import HistoryUnavailable, read
 from preflight.job.hosts import fold, parse_hosts
 from preflight.job.inputs import UsageError

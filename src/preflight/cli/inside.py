@@ -13,7 +13,8 @@ import msgspec
 import psutil
 
 from preflight.analysis.findings import Finding, Status
-from preflight.cli.output import OutputOptions, complain
+from preflight.cli.output import OutputOptions
+from preflight.cli.streams import complain
 from preflight.coordinator.entry import vetted
 from preflight.coordinator.inside import Usher
 from preflight.coordinator.run import with_descriptors_for

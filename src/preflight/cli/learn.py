@@ -4,7 +4,8 @@ import typer
 
 from preflight.cli.check import checked
 from preflight.cli.groups import with_option_groups
-from preflight.cli.output import complain, print_document, print_text
+from preflight.cli.output import print_document, print_text
+from preflight.cli.streams import complain
 from preflight.job.describe import describe
 from preflight.job.options import Options
 from preflight.render import text

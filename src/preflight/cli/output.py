@@ -15,20 +15,17 @@ from rich.console import Console
 from rich.text import Text
 
 from preflight.analysis.findings import Status
+from preflight.cli.streams import complain
 from preflight.history import store as history
 from preflight.job.inputs import UsageError
 from preflight.job.options import Flag
 from preflight.render import changes_text, files, formats, text
-from preflight.render.terminal import printable
+from preflight.render.escaping import printable
 from preflight.report.model import ExitCode, Report, encodable, indented_json
 from preflight.report.timeline import Change
 
 Format = Literal["text", "json", "prometheus", "html"]
 TextOrJson = Annotated[Literal["text", "json"], typer.Option("--format", help="What goes to standard output.")]
-
-
-def complain(message: str) -> None:
-    print(f"preflight: {printable(message)}", file=sys.stderr)
 
 
 def print_text(content: Text, stderr: bool = False) -> None:

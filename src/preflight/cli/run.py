@@ -11,9 +11,10 @@ import typer
 
 from preflight.agent.records.node import is_recorded
 from preflight.cli import stopping
-from preflight.cli.config import is_typed
-from preflight.cli.groups import with_option_groups
-from preflight.cli.output import OutputOptions, complain, live_progress
+from preflight.cli.groups import is_typed, with_option_groups
+from preflight.cli.help import GroupedHelp
+from preflight.cli.output import OutputOptions, live_progress
+from preflight.cli.streams import complain
 from preflight.coordinator.entry import check_and_share
 from preflight.hook.watch import REFUSED
 from preflight.job.describe import Plan, describe
@@ -32,7 +33,7 @@ from preflight.watch.settings import WatchOptions
 _CANNOT_EXECUTE = 126
 
 
-class RunCommand(typer.core.TyperCommand):
+class RunCommand(GroupedHelp):
     """The parser drops `--`, and we need to know where it stood."""
 
     def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]

@@ -10,7 +10,8 @@ from msgspec import structs
 
 from preflight.agent import tcp
 from preflight.cli.inside import TO_MOUNT, Brief
-from preflight.cli.output import OutputOptions, complain
+from preflight.cli.output import OutputOptions
+from preflight.cli.streams import complain
 from preflight.coordinator.entry import vetted
 from preflight.coordinator.outcome import CheckOutcome
 from preflight.hook.ticket import hooked

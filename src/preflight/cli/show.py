@@ -5,7 +5,8 @@ import typer
 from msgspec import structs
 
 from preflight.cli.groups import with_option_groups
-from preflight.cli.output import OutputOptions, complain
+from preflight.cli.output import OutputOptions
+from preflight.cli.streams import complain
 from preflight.job.inputs import UsageError
 from preflight.job.options import Flag, ProfileOption
 from preflight.job.profile_files import load_profile

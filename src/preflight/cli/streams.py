@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any, TextIO
 
+from preflight.render.escaping import printable
+
 
 class UnfailingFile(io.FileIO):
     """It keeps the first error, and drops all that is written from then on."""
@@ -32,3 +34,7 @@ def _reopened(stream: TextIO | None, errors: str) -> tuple[TextIO, UnfailingFile
     file = UnfailingFile(stream.fileno(), "w", closefd=False) if stream else UnfailingFile(os.devnull, "w")
     encoding = stream.encoding if stream else "utf-8"
     return io.TextIOWrapper(io.BufferedWriter(file), encoding, errors, line_buffering=True), file
+
+
+def complain(message: str) -> None:
+    print(f"preflight: {printable(message)}", file=sys.stderr)

@@ -5,8 +5,9 @@ import sys
 
 from rich.text import Text
 
-from preflight.cli.output import OutputOptions, complain, print_text
+from preflight.cli.output import OutputOptions, print_text
 from preflight.cli.sequel import Sequel
+from preflight.cli.streams import complain
 from preflight.report.model import Report
 from preflight.watch.incidents import IncidentLog
 from preflight.watch.supervisor import Supervisor, WatchedJob

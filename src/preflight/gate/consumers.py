@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from preflight.gate.run import Outcome
 from preflight.gate.settings import Kind, Settings
 from preflight.gate.verdict import Standing
-from preflight.render.terminal import printable
+from preflight.render.escaping import printable
 
 # Not 1 or 2, with which Python exits if it can't start us: the shipped hook fails a Prolog for this status alone.
 PROLOG_FAILED = 10

@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from preflight.render.terminal import printable
+from preflight.render.escaping import printable
 
 
 class GateError(Exception):

@@ -9,7 +9,8 @@ from rich.text import Text
 from preflight.analysis.findings import Status
 from preflight.job.hosts import fold
 from preflight.render import text
-from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs, printable
+from preflight.render.escaping import printable
+from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs
 from preflight.report.model import Report
 from preflight.report.timeline import Change, ChangeKind, Diff, Place
 from preflight.units import count

@@ -6,7 +6,8 @@ from rich.text import Text
 
 from preflight.explain.model import Evidence, Explanation, Waiters
 from preflight.job.hosts import fold, fold_numbers
-from preflight.render.terminal import INDENT, aligned, labelled, paragraphs, printable
+from preflight.render.escaping import printable
+from preflight.render.terminal import INDENT, aligned, labelled, paragraphs
 
 _MAX_ROWS = 12
 

@@ -10,7 +10,8 @@ from rich.text import Text
 from preflight.analysis.findings import Blame, Status
 from preflight.job.hosts import fold
 from preflight.render.changes_text import spelled_checks, where
-from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs, printable
+from preflight.render.escaping import printable
+from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs
 from preflight.report.timeline import Episode, History, Incident
 from preflight.units import count
 

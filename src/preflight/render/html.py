@@ -10,7 +10,8 @@ from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
 from preflight.render import heat_maps, text
-from preflight.render.terminal import LOOKS, moment, printable
+from preflight.render.escaping import printable
+from preflight.render.terminal import LOOKS, moment
 from preflight.report.model import Report
 
 

@@ -9,7 +9,8 @@ from preflight.agent.records.live import Frame
 from preflight.explain.collectives.frames import own_frame, spelled
 from preflight.job.hosts import fold
 from preflight.job.seating import ranks_named
-from preflight.render.terminal import INDENT, labelled, paragraphs, printable
+from preflight.render.escaping import printable
+from preflight.render.terminal import INDENT, labelled, paragraphs
 from preflight.render.text import distinct_problems, problem_lines
 from preflight.report.inspection import Group, Inspection
 from preflight.units import count, duration

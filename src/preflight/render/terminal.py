@@ -1,12 +1,12 @@
-"""What all text for people shares: marks, layout, and keeping nodes' words harmless."""
+"""What all text for people shares: marks and layout."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 
 from rich.text import Text
 
 from preflight.analysis.findings import Status
+from preflight.render.escaping import printable
 
 LOOKS = {
     Status.FAIL: ("✗", "red"),
@@ -16,12 +16,6 @@ LOOKS = {
     Status.SKIP: ("-", "dim"),
 }
 INDENT = " " * 4
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    """Nodes' text must not drive the terminal."""
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def paragraphs(blocks: Iterable[list[Text]]) -> Text:

@@ -9,8 +9,9 @@ from rich.text import Text
 from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
+from preflight.render.escaping import printable
 from preflight.render.launch import job_in_words, what_is_unchecked
-from preflight.render.terminal import INDENT, LOOKS, aligned, paragraphs, printable
+from preflight.render.terminal import INDENT, LOOKS, aligned, paragraphs
 from preflight.report.model import Report
 from preflight.rules.catalogue import CHECKS
 from preflight.units import count

@@ -14,6 +14,7 @@ from preflight.job.spec import Job
 from preflight.judging.declare import Check, findings_of, first_failed
 from preflight.report.model import SCHEMA, ExitCode, LaunchSummary, NodeReport, Report, SmokeSummary
 from preflight.rules.catalogue import CHECKS, checks_for
+from preflight.version import VERSION
 
 
 def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> Report:
@@ -30,6 +31,7 @@ def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> R
         exit_code = ExitCode.OK if len(good) >= job.need else exit_code or ExitCode.FAILED
     return Report(
         schema=SCHEMA,
+        version=VERSION,
         verdict=verdict,
         exit_code=exit_code,
         findings=findings,

@@ -67,6 +67,7 @@ class Report(Struct, kw_only=True):
     nodes: dict[str, NodeReport]
     measurements: Measurements
     launch: LaunchSummary | None = None  # only for `run` and guard()
+    version: str = "0.1.0"  # of the preflight that judged the facts; that one did not say
 
     @property
     def because(self) -> str:

@@ -16,7 +16,9 @@ import gc, sys
 folder = sys.path[0]
 sys.path.insert(1, folder + "/libraries")
 gc.disable()
+sys.modules["ssl"] = None  # asyncio does without, and loads a fifth faster
 from preflight_agent.main import main
+del sys.modules["ssl"]
 gc.freeze()
 gc.enable()
 main(folder)

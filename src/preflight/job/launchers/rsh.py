@@ -8,8 +8,6 @@ import subprocess
 from collections.abc import Container, Mapping
 from pathlib import Path
 
-import ifaddr
-
 from preflight.job.hosts import Host
 from preflight.job.launchers.model import Launch
 
@@ -49,6 +47,8 @@ def via(login: list[str], hosts: list[Host], local: Container[str] = ()) -> list
 
 
 def _own_names() -> set[str]:
+    import ifaddr  # late, since importing it runs ldconfig
+
     ips = (address.ip for adapter in ifaddr.get_adapters() for address in adapter.ips)
     name = socket.gethostname()
     return {"localhost", name, name.partition(".")[0], *(ip for ip in ips if isinstance(ip, str))}
