@@ -5,13 +5,14 @@ templates with other numbers, so there one line of each shape (the line without 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, compress, count, repeat
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, count
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 # Takes a line's number, the line and those after it; says how often a line of this shape is worth reading.
 Reader = Callable[[int, bytes, list[bytes]], int]
+Search = Callable[[bytes], list[int]]
 
 BLOCK_BYTES = 1 << 18
 _LINES_AHEAD = 200  # enough for a traceback and the steps after it
@@ -35,51 +36,96 @@ class LineFilter:
     def read(self, chunks: Iterable[bytes], reader: Reader) -> None:
         readings: Counter[int] = Counter()  # by the hash of a shape, which may itself be huge
         worn_out: set[int] = set()
-        for first_number, block, ahead in _blocks(chunks):
+        number = 1
+        for block, ahead in _blocks(chunks):
             if len(readings) > _REMEMBERED_SHAPES:
                 readings, worn_out = Counter(), set()
-            if redrawn := b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
+            if b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
                 block = block.replace(b"\r\n", b"\n").removesuffix(b"\r").replace(b"\r", b"\r\n")
-            lines = block.split(b"\n")
-            indexes = self._search_by_shape(block, lines, worn_out) if _repeats(lines) else self._search(block)
-            lines += ahead.split(b"\n") if indexes else []
-            numbers: Sequence[int] = range(first_number, first_number + len(lines))
-            if redrawn and indexes:
-                numbers = list(accumulate((not line.endswith(b"\r") for line in lines), initial=first_number))
-            for index in indexes:
-                line = lines[index]
+            text = _Repeating(block, self._search, worn_out) if _repeats(block) else _Varied(block, self._search)
+            for line, place in text.cued():
                 if (shape := hash(_shape(line))) not in worn_out:
                     readings[shape] += 1 + len(line) // _BYTES_PER_READING
-                    if readings[shape] >= reader(numbers[index], line, lines[index + 1 : index + 1 + _LINES_AHEAD]):
+                    following = text.following(place)
+                    if ahead is not None and len(following) < _LINES_AHEAD:
+                        following += ahead.split(b"\n", _LINES_AHEAD)[: _LINES_AHEAD - len(following)]
+                    if readings[shape] >= reader(number + text.lines_before(place), line, following):
                         worn_out.add(shape)
+            number += text.lines_before(text.end) + (ahead is not None)
 
-    def _search(self, block: bytes) -> list[int]:
-        """Which of its lines have a cue."""
-        starts = [start for _, start, _ in self._matcher.find_matches_as_indexes(block.lower())]
-        return list(dict.fromkeys(accumulate(map(block.count, repeat(b"\n"), [0, *starts], starts))))
+    def _search(self, text: bytes) -> list[int]:
+        """Where its cues start."""
+        return [start for _, start, _ in self._matcher.find_matches_as_indexes(text.lower())]
 
-    def _search_by_shape(self, block: bytes, lines: list[bytes], worn_out: set[int]) -> list[int]:
-        shapes = _shape(block).split(b"\n")
-        line_of_shape = dict(zip(shapes, lines, strict=True))
-        distinct = list(line_of_shape)
-        cued = (distinct[index] for index in self._search(b"\n".join(line_of_shape.values())))
-        wanted = {shape for shape in cued if hash(shape) not in worn_out}
-        return list(compress(count(), map(wanted.__contains__, shapes))) if wanted else []
+
+class _Varied:
+    """A block that is searched whole, and never split. Places are offsets, and are asked about in their order."""
+
+    def __init__(self, block: bytes, search: Search) -> None:
+        self._block, self._starts, self.end = block, search(block), len(block)
+        self._redrawn = b"\r" in block
+        self._counted = self._lines = 0
+
+    def cued(self) -> Iterator[tuple[bytes, int]]:
+        block, end = self._block, -1
+        for start in self._starts:
+            if start > end:
+                end = found if (found := block.find(b"\n", start)) >= 0 else self.end
+                yield block[block.rfind(b"\n", 0, start) + 1 : end], end
+
+    def following(self, place: int) -> list[bytes]:
+        return self._block[place:].split(b"\n", _LINES_AHEAD + 1)[1 : _LINES_AHEAD + 1]
+
+    def lines_before(self, place: int) -> int:
+        self._lines += self._block.count(b"\n", self._counted, place)
+        self._lines -= self._redrawn and self._block.count(b"\r\n", self._counted, place)
+        self._counted = max(place - 1, 0) if self._block[place - 1 : place] == b"\r" else place
+        return self._lines
+
+
+class _Repeating:
+    """A block of which one line of each shape is searched. Places are indexes of lines."""
+
+    def __init__(self, block: bytes, search: Search, worn_out: set[int]) -> None:
+        self._block, self._search, self._worn_out = block, search, worn_out
+        self._shapes = _shape(block).split(b"\n")
+        self.end = len(self._shapes) - 1
+        self._redrawn = b"\r" in block
+        self._counted = self._drawings = 0
+
+    def cued(self) -> Iterator[tuple[bytes, int]]:
+        if not (fresh := {shape for shape in set(self._shapes) if hash(shape) not in self._worn_out}):
+            return
+        self._lines = self._block.split(b"\n")
+        example_of = dict(zip(self._shapes, self._lines, strict=True))
+        examples = _Varied(b"\n".join(example_of[shape] for shape in fresh), self._search)
+        if wanted := {_shape(line) for line, _ in examples.cued()}:
+            for index in compress(count(), map(wanted.__contains__, self._shapes)):
+                yield self._lines[index], index
+
+    def following(self, place: int) -> list[bytes]:
+        return self._lines[place + 1 : place + 1 + _LINES_AHEAD]
+
+    def lines_before(self, place: int) -> int:
+        if self._redrawn:
+            self._drawings += b"\n".join([*self._shapes[self._counted : place], b""]).count(b"\r\n")
+            self._counted = place
+        return place - self._drawings
 
 
 def _shape(text: bytes) -> bytes:
     return text.translate(None, _NUMBERS)
 
 
-def _repeats(lines: list[bytes]) -> bool:
+def _repeats(block: bytes) -> bool:
     """Whether shapes save more than they cost."""
-    sample = lines[:_SAMPLED_LINES]
+    sample = block[:_BYTES_AHEAD].split(b"\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
     return 2 * len(set(map(_shape, sample))) < len(sample)
 
 
-def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, bytes]]:
-    """Whole lines, each block with its first line's number and the lines after it. Huge lines come in pieces."""
-    number, rest = 1, b""
+def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes | None]]:
+    """Whole lines, each block with the lines after it. Huge lines come in pieces, which have None."""
+    rest = b""
     for chunk in chunks:
         rest += chunk
         if len(rest) < BLOCK_BYTES:
@@ -87,10 +133,8 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, bytes]]:
         end = rest.rfind(b"\n", -BLOCK_BYTES // 2, -_BYTES_AHEAD)
         if end >= 0:
             block, rest = rest[:end], rest[end + 1 :]
-            yield number, block, rest
-            number += block.count(b"\n") + 1
+            yield block, rest
         else:
-            yield number, rest, b""
-            number += rest.count(b"\n")
+            yield rest, None
             rest = rest[-_OVERLAP_BYTES:].rpartition(b"\n")[2]
-    yield number, rest, b""
+    yield rest, None
