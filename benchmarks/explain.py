@@ -14,8 +14,8 @@ from pathlib import Path
 
 LOG_BYTES = 500_000_000
 REPEATS = 3
-MAX_RATIO = 10
-MAX_MEGABYTES = 200
+MAX_RATIO = 4
+MAX_MEGABYTES = 100
 
 BARE_LOOP = "import sys\nfor line in open(sys.argv[1], errors='replace'): pass"
 LAST_LINE = "\n[rank5]: RuntimeError: CUDA error: uncorrectable ECC error encountered\n"

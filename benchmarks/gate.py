@@ -11,7 +11,7 @@ from tests.lab.cluster import Lab, missing
 from tests.lab.slurm import Slurm
 
 REPEATS = 11
-LIMIT_SECONDS = 1.0
+MAX_RATIO = 5
 
 READ_NVML = """
 import pynvml
@@ -34,10 +34,10 @@ def gate():
             ours = timed(lab, *on_the_node, *command)
             turns = [(ours(), baseline()) for _ in range(REPEATS + 1)][1:]  # the first fills the caches
             mine, theirs = (statistics.median(times) for times in zip(*turns, strict=True))
-            verdict = "met" if mine <= LIMIT_SECONDS else "MISSED"
+            verdict = "met" if mine / theirs <= MAX_RATIO else "MISSED"
             print(
                 f"| `gate {title}`, load {os.getloadavg()[0]:.1f}; reading NVML | {mine:.2f} s | {theirs:.2f} s "
-                f"| {mine / theirs:.2f} | {LIMIT_SECONDS:g} s, {verdict} |",
+                f"| {mine / theirs:.2f} | {MAX_RATIO}, {verdict} |",
                 flush=True,
             )
 

@@ -36,30 +36,38 @@ def compare(title, ours, baseline, limit):
     print(f"| {title} | {mine:.2f} s | {theirs:.2f} s | {mine / theirs:.2f} | {limit:g}, {verdict} |", flush=True)
 
 
+def over_ssh(nodes):
+    """Both sides get one key exchange. OpenSSH would choose a slow post-quantum one that paramiko doesn't have."""
+    lab = Lab(nodes)
+    with lab.ssh_config.open("a") as config:
+        config.write("KexAlgorithms curve25519-sha256\n")
+    return lab
+
+
 def whole_check(lab, exits=0):
     return timed(lab, PREFLIGHT, "check", "n[1-4]", "--nproc-per-node", 2, exits=exits)
 
 
 def torchrun():
-    with Lab(4) as lab:
+    with over_ssh(4) as lab:
         (lab.folder / "job.py").write_text(ONE_ALL_REDUCE)
         launch = f"{sys.executable} -m torch.distributed.run --nnodes 4 --nproc-per-node 2 --master-addr {ip('n1')}"
         on_each = f"{launch} --node-rank $((${{HOSTNAME#n}} - 1)) {lab.folder}/job.py"
         baseline = timed(lab, "clush", "-S", "-w", "n[1-4]", on_each)
-        compare("The whole check, 4 nodes × 2 ranks; torchrun", whole_check(lab), baseline, 0.5)
+        compare("The whole check, 4 nodes × 2 ranks; torchrun", whole_check(lab), baseline, 0.33)
 
 
 def probes():
-    with Lab(64) as lab:
+    with over_ssh(64) as lab:
         ours = timed(lab, PREFLIGHT, "check", "n[1-64]", "--smoke", "off")
         baseline = timed(lab, "clush", "-S", "-w", "n[1-64]", f"{sys.executable} -c 'import psutil, ifaddr, pynvml'")
-        compare("`--smoke off`, 64 nodes; clush", ours, baseline, 2.5)
+        compare("`--smoke off`, 64 nodes; clush", ours, baseline, 1.5)
 
 
 def cut_link():
-    with Lab(4) as cut, Lab(4) as healthy:
+    with over_ssh(4) as cut, over_ssh(4) as healthy:
         cut.cut("n2", "n4")
-        compare("4 nodes with a cut link; the same when healthy", whole_check(cut, exits=1), whole_check(healthy), 3)
+        compare("4 nodes with a cut link; the same when healthy", whole_check(cut, exits=1), whole_check(healthy), 1.5)
 
 
 def inside():
