@@ -1,19 +1,22 @@
 """When a pause is a stall, and what follows a failure."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from preflight.agent.live import window as agents_end
 from preflight.agent.records.live import Frame
 from preflight.analysis.findings import LINK, NODE, Link, fail
+from preflight.coordinator.inspect import Sighting
 from preflight.explain.diagnose import explain_lines
 from preflight.explain.live.diagnose import JobCondition
 from preflight.hook import window as ranks_end
 from preflight.job.describe import describe
 from preflight.job.options import Options
-from preflight.report.inspection import inspection_of
+from preflight.report.inspection import OtherJob, inspection_of
 from preflight.watch.footprint import Footprint
 from preflight.watch.lookout import Lookout
-from preflight.watch.placement import labels_of
+from preflight.watch.placement import choose_hosts, labels_of
 from preflight.watch.policy import Mishap, Policy
 from preflight.watch.roster import Roster
 
@@ -21,10 +24,12 @@ STALL = 300
 USED = ["n1", "n2"]
 
 
-def seen(state, waited=None, line=1, down=False):
-    inspection = inspection_of(JobCondition(state, "", seconds=waited, where=Frame("train.py", line, "main")))
-    inspection.findings = [fail(NODE, "no answer", "", hosts=["n2"])] * down
-    return inspection
+def seen(state, waited=None, line=1, down=False, refuses=False, advice="none", ranks=(), beside=()):
+    inspection = inspection_of(JobCondition(state, "", advice, [*ranks], [], Frame("train.py", line, "main"), waited))
+    lost = ["n2"] * (down or refuses)
+    inspection.findings = [fail(NODE, "no login", "", hosts=[host]) for host in lost]
+    inspection.other_jobs = [OtherJob("", "", USED, 2, other, "") for other in beside]
+    return Sighting(inspection, lost, lost * down, is_doubtful=False)
 
 
 def confirmed_at(sight, prints=False):
@@ -33,7 +38,7 @@ def confirmed_at(sight, prints=False):
     while now < 20 * STALL:
         if left := lookout.due_in(now, 0 if prints else now):
             now += left
-        elif lookout.confirms(sight(now), now):
+        elif lookout.confirms(sight(now), now, 0 if prints else now):
             return now
     return None
 
@@ -57,6 +62,9 @@ def test_without_a_counter_the_looks_must_agree_for_as_long(sight):
     [
         *(lambda now, state=state: seen(state, now) for state in ("running", "busy", "slow", "unknown", "none")),
         lambda now: seen("running", down=True),
+        lambda now: seen("unknown", refuses=True),
+        lambda now: seen("stuck", now, advice="timeout/all-idle", beside=["running"]),
+        lambda now: seen("stuck", advice="stalled-rank/stopped"),
         lambda now: seen("stuck", 8),
         lambda now: seen("stuck", line=now),
         lambda now: seen("running" if now % STALL else "stuck"),
@@ -64,6 +72,15 @@ def test_without_a_counter_the_looks_must_agree_for_as_long(sight):
 )
 def test_no_stall(sight):
     assert confirmed_at(sight) is None
+
+
+@pytest.mark.parametrize("sight", [seen("unknown", down=True), seen("stuck", STALL, advice="timeout/all-idle")])
+def test_where_no_rank_waits_for_another_only_a_silent_job_has_stalled(sight):
+    assert confirmed_at(lambda now: sight) and not confirmed_at(lambda now: sight, prints=True)
+
+
+def test_one_stopped_rank_is_a_stall():
+    assert confirmed_at(lambda now: seen("stuck", now, advice="stalled-rank/stopped", ranks=[1])) == STALL
 
 
 def plan_for(*command):
@@ -153,6 +170,11 @@ def test_a_bug_counts_against_no_node():
         failed.culprits = ["n2"]
         roster.note(failed)
     assert failed.set_aside == []
+
+
+def test_a_node_that_comes_back_takes_its_place_in_the_order():
+    report = SimpleNamespace(good_hosts=["n2", "n1"], nodes={}, findings=[])
+    assert choose_hosts(plan_for("./job"), report, 2) == ["n1", "n2"]
 
 
 def test_a_logs_names_are_matched_with_the_users():

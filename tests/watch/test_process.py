@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from tests.lab.cluster import PREFLIGHT
+from tests.lab.slurm import Slurm
 
 RUN = f"{PREFLIGHT} run --only node --quiet --inside off"
+LEAVE_ON_N1 = "ssh -n n1 env PYTHON_PREFLIGHT_WATCH=$PYTHON_PREFLIGHT_WATCH 'setsid --fork sleep 600 >&- 2>&-'"
 COUNTER = """
 import os, signal, sys, time
 got = []
@@ -153,3 +155,48 @@ def test_hosts_are_filled_in_and_a_dead_one_is_passed_over(lab):
     job = ["sh", "-c", "hosts=own; echo {hosts} {master} ${hosts} $PREFLIGHT_HOSTS"]
     done = nodes.run(*RUN.split(), "n[1-3]", "--need", 2, "--watch", "--", *job)
     assert (done.returncode, done.stdout) == (0, "n2,n3 n2 own n2,n3\n"), done
+
+
+def test_a_slow_reader_does_not_hide_a_bug(here):
+    job = "sh -c 'seq 25000; echo \"[rank0]: ValueError: no such layer\"; exit 1'"
+    impatient = "from preflight.watch import process as p; p._ANSWER_SECONDS = 0.5; import preflight.__main__"
+    run = RUN.replace(PREFLIGHT, f"python -c '{impatient}'")
+    done = here.bash(f"{run} --restarts 1 --incidents log -- {job} | (read -r _; sleep 3; wc -l)")
+    told = [(each["explanation"]["cause"], each["action"]) for each in here.incidents()]
+    assert (done.stdout, told) == ("25000\n", [("application", "reported")]), done
+
+
+def watch_on(nodes, script, *options):
+    """In a process namespace of its own, so that only its agents can end what runs on a node."""
+    apart = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
+    (nodes.folder / "job.sh").write_text(script)
+    return nodes.run(*apart, *RUN.split(), "n[1-2]", *options, "--", "sh", "job.sh")
+
+
+def test_ranks_that_outlive_their_container_client_get_no_second_attempt_beside_them(lab):
+    nodes = lab(2, own_pids=True)
+    rank = f"env -i RANK=0 setsid --fork {sys.executable} -c 'import time; time.sleep(600)'"
+    done = watch_on(nodes, f'echo started; {LEAVE_ON_N1}; ssh -n n1 "{rank} >&- 2>&-"; exit 3', "--restarts", 1)
+    assert done.stdout == "started\n" and "may be this job's still run on n1" in done.stderr, done
+    assert "sleep 600" not in nodes.processes()
+
+
+def test_a_signal_between_two_attempts_leaves_nothing_running(lab):
+    nodes = lab(2, own_pids=True)
+    (nodes.folder / "stop.sh").write_text("(until [ -e checking ]; do sleep 0.05; done; rm failed; kill $1) >&- 2>&- &")
+    script = f"echo started; {LEAVE_ON_N1}; env -i PATH=$PATH sh stop.sh $PPID; touch failed; exit 3"
+    setup = f"cd {nodes.folder}; if [ -e failed ]; then touch checking; sleep 3; fi"
+    done = watch_on(nodes, script, "--restarts", 1, "--setup", setup)
+    assert (done.returncode, done.stdout) == (130, "started\n"), done
+    assert "sleep 600" not in nodes.processes()
+
+
+def test_each_task_of_an_array_keeps_its_own_nodes(lab):
+    """The last task has the array's own id, for which squeue lists them all."""
+    slurm = Slurm(lab(2))
+    slurm.run("sbatch", "--array=1-2", "--exclusive", "--wrap", "sleep 600")
+    slurm.lab.wait_until(lambda: slurm.run("squeue", "--format=%T").stdout.count("RUNNING") == 2, 60)
+    slurm.run("scontrol", "suspend", "1_2")  # so that it is not listed first
+    nodes = dict(row.split() for row in slurm.run("squeue", "--noheader", "--format=%A %N").stdout.splitlines())
+    ask = "from preflight.watch.placement import *; print(*still_allocated(['n1', 'n2'], '1'))"
+    assert slurm.run("python", "-c", ask).stdout.split() == [nodes["1"]]

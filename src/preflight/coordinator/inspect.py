@@ -35,6 +35,7 @@ _PEERS_TO_COMPARE = 2
 class Sighting:
     inspection: Inspection
     lost: list[str]  # the hosts that could not be searched
+    down: list[str]  # those of them that gave no answer at all
     is_doubtful: bool  # the job that was judged may or may not be the watched one
 
 
@@ -85,7 +86,8 @@ class _Inspector:
             await asyncio.gather(*map(self._try_mounts, jobs))
         lost = [host for host in fleet.job.hosts if host not in processes or not fleet.alive(host)]
         busy = {host for job in jobs for host in job.hosts}
-        empty = [host for host in processes if host not in busy] + list(filter(self._is_down, lost))
+        down = list(filter(self._is_down, lost))
+        empty = [host for host in processes if host not in busy] + down
         judged = [(job, diagnose(job, empty)) for job in jobs]
         judged.sort(key=lambda pair: (_MOST_PRESSING_FIRST.index(pair[1].state), -len(pair[0].ranks)))
         inspection = inspection_of(judged[0][1] if judged else self._no_job(lost))
@@ -100,7 +102,7 @@ class _Inspector:
             add_findings(inspection, await self._check({*suspects, *lost}, with_links=not inspection.ranks))
         if unsearched := [host for host in lost if fleet.alive(host)]:
             inspection.notes.append(f"the processes on {fold(unsearched)} could not be listed")
-        return Sighting(inspection, lost, is_doubtful=bool(jobs) and not _those_with(True, jobs))
+        return Sighting(inspection, lost, down, is_doubtful=bool(jobs) and not _those_with(True, jobs))
 
     def _is_down(self, host: str) -> bool:
         """A node that merely refuses our login may well be running its ranks."""

@@ -60,7 +60,7 @@ class Attempt:
             try:
                 sighting = await self._look(lookout.sample_seconds)
                 seen = sighting.inspection
-                if lookout.confirms(seen, time.monotonic()):
+                if lookout.confirms(sighting, time.monotonic(), self.process.silence() or 0):
                     if not told and ends_it(mishap := self._of_stall(sighting), sighting):
                         return mishap
                     told = True

@@ -1,7 +1,8 @@
 """Telling a stall from a pause. Silence is only a reason to look; a stall is what `inspect` sees lasting."""
 
 from preflight.analysis.findings import NODE, Status
-from preflight.report.inspection import Inspection
+from preflight.coordinator.inspect import Sighting
+from preflight.explain.causes import ADVICE
 
 _LOOKS_WHILE_IT_PRINTS = 3  # one in so many times --stall: a hung job may go on printing warnings
 _SAMPLE_SECONDS = 5
@@ -25,14 +26,13 @@ class Lookout:
     def saw_nothing(self, now: float) -> None:
         self._looked, self._again, self._suspicion = now, None, None
 
-    def confirms(self, seen: Inspection, now: float) -> bool:
+    def confirms(self, sighting: Sighting, now: float, silence: float) -> bool:
         """Whether the job has made no progress for the whole of --stall."""
-        earlier = self._suspicion
+        earlier, seen = self._suspicion, sighting.inspection
         self.saw_nothing(now)
-        down = [each.hosts for each in seen.findings if each.status is Status.FAIL and each.blame is NODE]
-        if not (seen.state == "stuck" or (seen.state in ("none", "unknown") and down)):
+        if not _is_a_standstill(sighting, is_silent=silence >= self._stall):
             return False
-        sight = seen.state, seen.ranks, seen.where, down
+        sight = seen.state, seen.ranks, seen.where, sighting.down
         since = earlier[1] if earlier and earlier[0] == sight else now
         lasted = now - since if seen.waited_seconds is None else seen.waited_seconds
         if lasted >= self._stall:
@@ -42,3 +42,16 @@ class Lookout:
         self._again = now + (min(left, self._stall / 2) if seen.waited_seconds is None else left)
         self._suspicion = sight, since
         return False
+
+
+def _is_a_standstill(sighting: Sighting, is_silent: bool) -> bool:
+    """Where no rank is seen to wait for another, any sign of life is enough to leave the job alone."""
+    seen = sighting.inspection
+    if seen.state != "stuck":
+        broken = (each.hosts for each in seen.findings if each.status is Status.FAIL and each.blame is NODE)
+        is_down = any(set(hosts) & set(sighting.down) for hosts in broken)
+        return is_silent and is_down and seen.state in ("none", "unknown")
+    if seen.fix == ADVICE["timeout/all-idle"].fix:  # as a job's inference servers are while its trainers work
+        return is_silent and not any(part.state in ("running", "busy", "slow") for part in seen.other_jobs)
+    is_paused = seen.fix == ADVICE["stalled-rank/stopped"].fix and not seen.ranks  # all of them, as by scontrol suspend
+    return not is_paused

@@ -34,9 +34,8 @@ def choose_hosts(plan: Plan, report: Report | None, wanted: int | None) -> list[
     fixed = fixed_hosts(plan)
     if fixed and set(fixed) <= set(report.nodes):
         return [host for host in fixed if host not in failed]
-    return list(dict.fromkeys([*report.good_hosts, *doubtful] if failed else [*report.good_hosts, *report.nodes]))[
-        :wanted
-    ]
+    best = list(dict.fromkeys([*report.good_hosts, *(doubtful if failed else report.nodes)]))[:wanted]
+    return sorted(best, key=plan.job.hosts.index)  # srun numbers nodes in its own order, and {master} must be its first
 
 
 def failed_hosts(report: Report) -> set[str]:
@@ -54,12 +53,14 @@ def still_allocated(hosts: list[str], slurm_job: str | None) -> list[str] | None
     """Slurm takes a node that is down out of the job, and then refuses any step that names it. None if it is over."""
     if slurm_job:
         try:
-            state, _, nodes = slurm.ask("squeue", "--noheader", f"--jobs={slurm_job}", "--format=%T %N").partition(" ")
+            rows = slurm.ask("squeue", "--noheader", f"--jobs={slurm_job}", "--format=%A|%T|%N").splitlines()
         except UsageError as error:
             return None if slurm.FORGOTTEN in str(error) else hosts  # a controller that is down ends no job
-        if state not in ("RUNNING", "SUSPENDED", "RESIZING", "SIGNALING"):
+        # One task of an array has the array's own id, for which squeue lists them all.
+        state, nodes = next((row.split("|")[1:] for row in rows if row.startswith(f"{slurm_job}|")), ("", ""))
+        if state not in ("RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"):
             return None
-        left = {host.label for host in parse_hosts([nodes.partition("\n")[0]])}
+        left = {host.label for host in parse_hosts([nodes])}
         return [host for host in hosts if host in left]
     return hosts
 

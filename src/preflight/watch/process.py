@@ -101,8 +101,11 @@ class JobProcess:
         return None if None in each else min((seconds or 0 for seconds in each), default=0)
 
     def drain(self) -> bool:
-        """Returns when all that it has printed so far has been passed on, and says whether the reader has left."""
-        return bool(self._ask(False, _ANSWER_SECONDS, "drain"))
+        """Returns when all that it has printed so far has been passed on, and says whether the reader has left.
+
+        Like any writer it waits for a slow reader, or the job's last words would be missing from the explanation.
+        """
+        return bool(self._ask(False, None, "drain"))
 
     def output(self) -> Output:
         return Output(*self._ask((), _ANSWER_SECONDS, "output"))
@@ -114,7 +117,7 @@ class JobProcess:
             os.close(self._terminals.popitem()[1])
         self._job.poll()
 
-    def _ask(self, otherwise: Any, seconds: float, *question: object) -> Any:
+    def _ask(self, otherwise: Any, seconds: float | None, *question: object) -> Any:
         with contextlib.suppress(EOFError, OSError):
             self._control.send(question)
             self._unanswered += 1

@@ -97,6 +97,9 @@ class Supervisor:
             if stalled:
                 attempt.end_here()
             return code
+        except (KeyboardInterrupt, asyncio.CancelledError):  # we were told to end, and so is what is left of the job
+            self._leave(attempt, code)
+            raise
         finally:
             process.close()
 

@@ -11,13 +11,14 @@ from typing import Collection, Iterator
 from ..probes import sysfs
 from ..records.live import MARK, Attempts, Cleared, RankProcess
 from .find import find_ranks
-from .procfs import Process, in_time, processes
+from .procfs import Process, in_time, process, processes
 from .window import save_dump
 
 _SECONDS_TO_READ = 2
 _SECONDS_TO_DUMP = 10
 _GRACE_SECONDS = 1
 _DYING_SECONDS = 20  # giving back GPUs and hundreds of gigabytes takes a while
+_STRANGERS_SECONDS = 5  # in which they may follow their launcher and their peers
 _PAUSE_SECONDS = 0.02
 
 
@@ -30,8 +31,8 @@ def members(attempts: Attempts, known: Collection[int] = ()) -> list[Process]:
     signs = {f"{MARK}={attempts.mark}", *(f"SSH_CONNECTION={login}" for login in attempts.logins)}
     signs.discard(f"SSH_CONNECTION={os.environ.get('SSH_CONNECTION')}")  # we may have got a port that it once had
 
-    def shows_a_sign(process: Process) -> bool:
-        return not signs.isdisjoint((sysfs.text(f"/proc/{process.pid}/environ") or "").split("\0"))
+    def shows_a_sign(each: Process) -> bool:
+        return not signs.isdisjoint((sysfs.text(f"/proc/{each.pid}/environ") or "").split("\0"))
 
     shown = in_time(shows_a_sign, young, _SECONDS_TO_READ)
     found = [each for each, sign in zip(young, shown) if sign or each.pid in known]
@@ -40,9 +41,9 @@ def members(attempts: Attempts, known: Collection[int] = ()) -> list[Process]:
     return found
 
 
-def _lives(process: Process) -> bool:
+def _lives(each: Process) -> bool:
     """The first thread may be dead while others still hold the sockets and the GPUs."""
-    return process.state != "Z" or process.threads > 1
+    return each.state != "Z" or each.threads > 1
 
 
 def ranks_of(attempts: Attempts) -> Iterator[list[RankProcess]]:
@@ -82,8 +83,13 @@ def end(attempts: Attempts, known: Collection[int] = ()) -> list[int]:
 
 
 def clear(attempts: Attempts) -> Iterator[Cleared]:
-    if members(attempts):
-        yield Cleared(end(attempts), [])
-    else:
-        ranks = next(ranks_of(attempts)) if attempts.may_be_unmarked else []
-        yield Cleared([], [rank.pid for rank in ranks if rank.is_watched is None])
+    """Only a rank that is known to be the job's clears the others of doubt: a container outlives its client."""
+    ranks = next(ranks_of(attempts)) if attempts.may_be_unmarked else []
+    doubtful = [rank.pid for rank in ranks if rank.is_watched is None and not any(each.is_watched for each in ranks)]
+    survivors = end(attempts)
+    deadline = time.monotonic() + _STRANGERS_SECONDS
+    while doubtful := [pid for pid in doubtful if (each := process(pid)) and _lives(each)]:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(_PAUSE_SECONDS)
+    yield Cleared(survivors, doubtful)

@@ -71,7 +71,7 @@ class EndAttempts(Record):
 
 class Cleared(Record):
     survivors: list[int]
-    strangers: list[int]  # ranks that may be the job's, on a node where nothing is known to be
+    strangers: list[int]  # ranks that may be the job's, on a node where no rank is known to be
 
 
 class RankProcess(Record):
