@@ -11,6 +11,8 @@ from tests.lab.slurm import Slurm
 
 ROOT = Path(__file__).parents[2]
 TRAIN = Path(__file__).with_name("train.py")
+# The lab's head sees the nodes' processes. From in here preflight can end them only through its agents, as in life.
+APART = ("unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", '"$@"; exit', "sh")
 _OF_THE_NODE = "$(ip netns pids {node})"
 
 
@@ -47,7 +49,7 @@ class Night:
             command = self.lab.command(*sbatch, *program, env=self.slurm.env | {"STALL": stall})
         else:
             options = ["n[1-3]", "--need", 2, "--restarts", 3, "--stall", stall, "--incidents", "preflight.jsonl"]
-            command = self.lab.command(PREFLIGHT, "run", *options, *more, "--", launcher, *program)
+            command = self.lab.command(*APART, PREFLIGHT, "run", *options, *more, "--", launcher, *program)
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         return self

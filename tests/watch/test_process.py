@@ -9,6 +9,7 @@ import pytest
 
 from tests.lab.cluster import PREFLIGHT
 from tests.lab.slurm import Slurm
+from tests.watch.night import APART
 
 RUN = f"{PREFLIGHT} run --only node --quiet --inside off"
 LEAVE_ON_N1 = "ssh -n n1 env PYTHON_PREFLIGHT_WATCH=$PYTHON_PREFLIGHT_WATCH 'setsid --fork sleep 600 >&- 2>&-'"
@@ -167,10 +168,8 @@ def test_a_slow_reader_does_not_hide_a_bug(here):
 
 
 def watch_on(nodes, script, *options):
-    """In a process namespace of its own, so that only its agents can end what runs on a node."""
-    apart = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", '"$@"; exit', "sh"]
     (nodes.folder / "job.sh").write_text(script)
-    return nodes.run(*apart, *RUN.split(), "n[1-2]", *options, "--", "sh", "job.sh")
+    return nodes.run(*APART, *RUN.split(), "n[1-2]", *options, "--", "sh", "job.sh")
 
 
 def test_ranks_that_outlive_their_container_client_get_no_second_attempt_beside_them(lab):
@@ -189,6 +188,13 @@ def test_a_signal_between_two_attempts_leaves_nothing_running(lab):
     done = watch_on(nodes, script, "--restarts", 1, "--setup", setup)
     assert (done.returncode, done.stdout) == (130, "started\n"), done
     assert "sleep 600" not in nodes.processes()
+
+
+def test_a_cancelled_step_whose_output_goes_to_files_is_not_retried(lab):
+    slurm = Slurm(lab(1, own_pids=True))
+    task = "echo started >>tries; scancel $SLURM_JOB_ID.$SLURM_STEP_ID; sleep 600; exit 1"
+    done = slurm.run("salloc", *RUN.split(), "--restarts", 1, "--", "srun", "--output=out", "sh", "-c", task)
+    assert (slurm.lab.folder / "tries").read_text() == "started\n" and "told it to end" in done.stderr, done
 
 
 def test_each_task_of_an_array_keeps_its_own_nodes(lab):

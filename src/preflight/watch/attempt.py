@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from preflight.agent.live import attempts
 from preflight.coordinator.entry import vetted
 from preflight.coordinator.inspect import Sighting, look_at
-from preflight.explain.causes import ADVICE
+from preflight.explain.causes import ADVICE, cause_of
 from preflight.explain.diagnose import explain_logs
 from preflight.explain.line_filter import BLOCK_BYTES
 from preflight.explain.model import Evidence, Explanation
@@ -24,6 +25,8 @@ from preflight.watch.policy import Mishap
 from preflight.watch.process import JobProcess, Output, exit_code_of
 
 EndsIt = Callable[[Mishap, Sighting], bool]
+
+_SRUNS_LAST_WORDS = re.compile(rb"srun: (?:(?P<from_outside>Job step aborted)|error: |.{0,40}Terminating )")
 
 
 @dataclass
@@ -92,29 +95,38 @@ class Attempt:
         worked = time.monotonic() - self._began - (seen.waited_seconds or self.stall_seconds)
         mishap = Mishap(seen, None, worked, seen.where, sighting.lost, culprits=seen.hosts)
         if mishap.lacks_a_rank:
-            mishap.heed(self._explain(0))
+            mishap.heed(_explain(self.process.output(), 0))
         mishap.weigh([each for each in seen.findings if set(each.hosts) <= set(sighting.lost)], hosts)
         return mishap
 
     def of_failure(self, labels_of: Callable[[list[str]], list[str]]) -> Mishap:
         returncode = self.process.returncode or 0
-        found = self._explain(returncode)
+        output = self.process.output()
+        found = _explain(output, returncode)
         return Mishap(found, returncode, time.monotonic() - self._began, culprits=labels_of(found.hosts))
 
-    def _explain(self, returncode: int) -> Explanation:
-        output = self.process.output()
-        kept = output.head + output.tail
-        blocks = (kept[at : at + BLOCK_BYTES].replace(b"\0", b"") for at in range(0, len(kept), BLOCK_BYTES))
-        found = explain_logs([("output", blocks)])
-        found.evidence, found.survived = _renumbered(found.evidence, output), _renumbered(found.survived, output)
-        if not found.found_cause:
-            found.cause, found.summary = "unknown", f"{_ending(returncode)}, and its output does not show why"
-            found.fix = "see that the errors of all ranks reach its output, and set PYTHONFAULTHANDLER=1"
-            if exit_code_of(returncode) == REFUSED:
-                refused = ADVICE["launcher/refused"]
-                found.cause, found.blame, found.summary, found.fix = "launcher", "job", refused.summary, refused.fix
-        found.checks = checks_that_foresee(found.cause)
-        return found
+
+def _explain(output: Output, returncode: int) -> Explanation:
+    kept = output.head + output.tail
+    blocks = (kept[at : at + BLOCK_BYTES].replace(b"\0", b"") for at in range(0, len(kept), BLOCK_BYTES))
+    found = explain_logs([("output", blocks)])
+    found.evidence, found.survived = _renumbered(found.evidence, output), _renumbered(found.survived, output)
+    if not found.found_cause:
+        found.cause, found.summary = "unknown", f"{_ending(returncode)}, and its output does not show why"
+        found.fix = "see that the errors of all ranks reach its output, and set PYTHONFAULTHANDLER=1"
+        if key := _launchers_reason(kept, returncode):
+            advice = ADVICE[key]
+            found.cause, found.blame, found.summary, found.fix = cause_of(key), advice.blame, advice.summary, advice.fix
+    found.checks = checks_that_foresee(found.cause)
+    return found
+
+
+def _launchers_reason(kept: bytes, returncode: int) -> str | None:
+    if exit_code_of(returncode) == REFUSED:
+        return "launcher/refused"
+    # Under srun --output, Slurm's CANCELLED goes to the files. All we see is a step that ends before any task has.
+    first = _SRUNS_LAST_WORDS.search(kept)
+    return "stopped/cancelled" if first and first["from_outside"] else None
 
 
 def _ending(returncode: int) -> str:

@@ -160,6 +160,8 @@ class Supervisor:
         if report := aftermath.report and desk.as_told(aftermath.report):
             roster.set_aside(mishap, mishap.weigh(report.findings, roster.hosts))
         if mishap.was_told_to_end and not mishap.is_confirmed:
+            if self._policy.may_end_the_job:
+                desk.say("the job is not restarted: something outside it told it to end")
             return mishap.exit_code
         chosen = placement.choose_hosts(self._plan, report, len(roster.hosts)) if report else []
         if self._was_signalled():
