@@ -1,5 +1,7 @@
 """When a pause is a stall, and what follows a failure."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -180,6 +182,15 @@ def test_a_node_that_comes_back_takes_its_place_in_the_order():
 def test_a_logs_names_are_matched_with_the_users():
     hosts = ["me@gpu1:2222", "gpu2.example.org", "10.0.0.3"]
     assert labels_of(["gpu1.example.org", "gpu2", "10.0.0.4", "other"], hosts, None) == hosts[:2]
+
+
+def test_a_dump_may_take_longer_than_a_stack(tmp_path):
+    rank = "import time; from preflight.hook import window as w; w._dump = lambda: time.sleep(2.2) or b'3\\ndump'"
+    rank += "; w.open_window(); print(flush=True); open(0).read()"
+    with subprocess.Popen([sys.executable, "-c", rank], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        assert agents_end.save_dump(child.pid, str(tmp_path))
+    assert (tmp_path / "trace_3").read_bytes() == b"dump"
 
 
 def test_both_ends_of_the_window_have_one_address():

@@ -12,10 +12,9 @@ from ..probes import sysfs
 from ..records.live import MARK, Attempts, Cleared, RankProcess
 from .find import find_ranks
 from .procfs import Process, in_time, process, processes
-from .window import save_dump
+from .window import SECONDS_TO_DUMP, save_dump
 
 _SECONDS_TO_READ = 2
-_SECONDS_TO_DUMP = 10
 _GRACE_SECONDS = 1
 _DYING_SECONDS = 20  # giving back GPUs and hundreds of gigabytes takes a while
 _STRANGERS_SECONDS = 5  # in which they may follow their launcher and their peers
@@ -62,7 +61,7 @@ def _could_be_of(attempts: Attempts, rank: RankProcess) -> bool:
 
 def save_dumps(attempts: Attempts, folder: str) -> Iterator[int]:
     pids = [rank.pid for rank in next(ranks_of(attempts)) if rank.is_watched]
-    yield sum(map(bool, in_time(lambda pid: save_dump(pid, folder), pids, _SECONDS_TO_DUMP)))
+    yield sum(map(bool, in_time(lambda pid: save_dump(pid, folder), pids, SECONDS_TO_DUMP)))
 
 
 def end(attempts: Attempts, known: Collection[int] = ()) -> list[int]:

@@ -20,6 +20,7 @@ from .trail import trail_of
 ADDRESS = "\0preflight-rank-{pid}"
 _CREDENTIALS = struct.Struct("iII")
 _SECONDS = 2
+SECONDS_TO_DUMP = 10  # torch's first dump with stacks takes seconds
 _PAUSE_SECONDS = 0.05
 _MOST_BYTES = 256 << 20
 
@@ -34,8 +35,9 @@ def _connect(pid: int) -> socket.socket:
         return rank.dup()
 
 
-def _ask(pid: int, word: bytes) -> bytes:
+def _ask(pid: int, word: bytes, seconds: float = _SECONDS) -> bytes:
     with _connect(pid) as rank, rank.makefile("rb") as answer:
+        rank.settimeout(seconds)
         rank.sendall(word)
         return answer.read(_MOST_BYTES)
 
@@ -97,7 +99,7 @@ def _call(entry: dict[str, Any]) -> Call:
 
 def save_dump(pid: int, folder: str) -> bool:
     with contextlib.suppress(OSError, ValueError):
-        rank, _, dump = _ask(pid, b"dump").partition(b"\n")
+        rank, _, dump = _ask(pid, b"dump", SECONDS_TO_DUMP).partition(b"\n")
         with open(f"{folder}/trace_{int(rank)}", "xb") as file:
             file.write(dump)
         return True
