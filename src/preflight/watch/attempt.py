@@ -22,7 +22,7 @@ from preflight.watch.footprint import Footprint
 from preflight.watch.lookout import Lookout
 from preflight.watch.placement import still_allocated
 from preflight.watch.policy import Mishap
-from preflight.watch.process import JobProcess, Output, exit_code_of
+from preflight.watch.process import Heard, JobProcess, Output, exit_code_of
 
 EndsIt = Callable[[Mishap, Sighting], bool]
 
@@ -38,12 +38,12 @@ class Attempt:
     say: Callable[[str], None]
     _began: float = field(default_factory=time.monotonic)
 
-    async def attend(self, heard: dict[signal.Signals, float], ends_it: EndsIt) -> Mishap | None:
+    async def attend(self, heard: Heard, ends_it: EndsIt) -> Mishap | None:
         """None when the job has exited. `ends_it` is told of each stall once."""
         self.footprint.begin()
         with self.process.running(heard) as exited:
             exiting = asyncio.ensure_future(exited.wait())
-            looking = asyncio.ensure_future(self._keep_looking(ends_it))
+            looking = asyncio.ensure_future(self._keep_looking(heard, ends_it))
             tasks = (exiting, looking, asyncio.ensure_future(self.footprint.follow(self.process.pid)))
             await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
             stalled = None if exiting.done() else looking.result()
@@ -52,10 +52,10 @@ class Attempt:
             await asyncio.wait(tasks)
         return stalled
 
-    async def _keep_looking(self, ends_it: EndsIt) -> Mishap:
+    async def _keep_looking(self, heard: Heard, ends_it: EndsIt) -> Mishap:
         lookout, told, said = Lookout(self.stall_seconds, time.monotonic()), False, set()
         while True:
-            if (silence := self.process.silence()) is None:
+            if (silence := self.process.silence()) is None or heard.of_the_end:
                 lookout.saw_nothing(time.monotonic())
             if (left := lookout.due_in(time.monotonic(), silence or 0)) > 0:
                 await asyncio.sleep(left)

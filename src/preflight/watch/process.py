@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 import tty
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)  # as schedulers send before a time limit
 PASSED_ON = (*STOPS, *WARNINGS, signal.SIGURG, signal.SIGWINCH)
 SIGNALLED = 128
+_HEEDED_SECONDS = 900  # a job may also take a signal for a request, and go on
 _ANSWER_SECONDS = 30
 _SIGNAL_SECONDS = 2
 _OUTPUT, _ERRORS = 1, 2
@@ -35,6 +37,20 @@ class Output:
 
     def line_number(self, kept: int) -> int:
         return kept + self.dropped_lines * (kept > self.head.count(b"\n"))
+
+
+class Heard:
+    def __init__(self) -> None:
+        self._heeded_until = 0.0
+
+    def note(self, number: int) -> None:
+        if number in (*STOPS, *WARNINGS):
+            self._heeded_until = time.monotonic() + _HEEDED_SECONDS
+
+    @property
+    def of_the_end(self) -> bool:
+        """Whether a signal has lately told the job to end, or warned that it must."""
+        return time.monotonic() < self._heeded_until
 
 
 class JobProcess:
@@ -128,13 +144,13 @@ class JobProcess:
         return otherwise
 
     @contextlib.contextmanager
-    def running(self, heard: dict[signal.Signals, float]) -> Iterator[asyncio.Event]:
-        """Starts the job, passes signals on, and notes when each came. The event is set when it has exited."""
+    def running(self, heard: Heard) -> Iterator[asyncio.Event]:
+        """Starts the job, and passes signals on. The event is set when it has exited."""
         loop, exited = asyncio.get_running_loop(), asyncio.Event()
 
         def on(number: signal.Signals) -> None:
             if number is not signal.SIGCHLD:
-                heard[number] = loop.time()
+                heard.note(number)
                 self.pass_on(number)
             elif self.returncode is not None:
                 exited.set()

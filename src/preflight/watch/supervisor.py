@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 import traceback
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -30,13 +29,11 @@ from preflight.watch.attempt import Attempt
 from preflight.watch.footprint import Footprint
 from preflight.watch.incidents import IncidentLog
 from preflight.watch.policy import Decision, Mishap, Policy
-from preflight.watch.process import STOPS, WARNINGS, JobProcess, exit_code_of
+from preflight.watch.process import WARNINGS, Heard, JobProcess, exit_code_of
 from preflight.watch.roster import Roster
 from preflight.watch.settings import WatchOptions
 
 Invitation = dict[str, str]  # the variables with which an attempt's ranks are checked from inside
-
-_HEEDED_SECONDS = 900  # for which a signal is taken to be the reason that the job ends
 
 
 class Desk(Protocol):
@@ -65,7 +62,7 @@ class Supervisor:
         self._job, self._plan, self._log, self._desk = job, job.plan, log, desk
         self._policy = Policy(job.plan, job.options.restarts)
         self._roster = Roster(job.plan, job.footprint, report)
-        self._heard: dict[signal.Signals, float] = {}
+        self._heard = Heard()
         self._number = 0
         job.footprint.expect(job.plan, job.env)
 
@@ -73,7 +70,7 @@ class Supervisor:
         """Gives the exit code. Only a failure to start the job is raised, as an OSError."""
         for number in WARNINGS:  # one that comes between two attempts must not end us without a word
             if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda got, _: self._heard.update({signal.Signals(got): time.monotonic()}))
+                signal.signal(number, lambda got, _: self._heard.note(got))
         try:
             while not isinstance(outcome := self._try(invitation), int):
                 invitation = outcome
@@ -89,7 +86,7 @@ class Supervisor:
         code = stalled.exit_code if stalled else exit_code_of(process.returncode or 0)
         try:
             reader_left = process.drain()
-            if not stalled and (not code or reader_left or self._was_signalled()):
+            if not stalled and (not code or reader_left or self._heard.of_the_end):
                 return self._leave(attempt, code)
             return self._after(stalled or attempt.of_failure(self._roster.labels_of), attempt)
         except Exception:  # a fault of ours must not change the job's exit code
@@ -116,10 +113,6 @@ class Supervisor:
             return placement.own_node(self._plan) if self._job.is_first_on_node else None
         return self._plan.on(self._roster.hosts, need=None) if self._roster.hosts else None
 
-    def _was_signalled(self) -> bool:
-        times = (when for number, when in self._heard.items() if number in (*STOPS, *WARNINGS))
-        return any(time.monotonic() - when < _HEEDED_SECONDS for when in times)
-
     def _leave(self, attempt: Attempt, code: int) -> int:
         """After a good end or a cancellation. A launcher that logs in to the nodes may leave ranks behind there."""
         if self._policy.may_end_the_job:
@@ -134,8 +127,6 @@ class Supervisor:
             reason = self._policy.why_only_watching
         elif sighting.is_doubtful:
             reason = f"nothing shows that these ranks are this job's; have the command pass {MARK} on to them"
-        elif self._was_signalled():
-            reason = "it has been told to end"
         else:
             return True
         self._desk.say(f"the job is left running: {reason}")
@@ -164,7 +155,7 @@ class Supervisor:
                 desk.say("the job is not restarted: something outside it told it to end")
             return mishap.exit_code
         chosen = placement.choose_hosts(self._plan, report, len(roster.hosts)) if report else []
-        if self._was_signalled():
+        if self._heard.of_the_end:
             decision = Decision("reported", "a signal has announced the job's end")
         else:
             decision = self._policy.decide(mishap, roster.hosts, chosen, report, aftermath.strangers)
