@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from preflight.explain import endings, roll_calls, setting
-from preflight.explain.causes import ADVICE
+from preflight.explain.causes import ADVICE, advice_for
 from preflight.explain.diagnose import explain_lines
 from preflight.explain.patterns import Weight
 from preflight.explain.signatures import SIGNATURES
@@ -58,6 +58,9 @@ def test_every_sample_leads_to_its_advice(key):
         hints = [each for each in SIGNATURES if each.advice == key and each.weight is Weight.HINT]
         explained = {cause for hint in hints if any(shows(sample, p) for p in hint.patterns) for cause in hint.explains}
         logs = (sample, *([*sample, SYMPTOMS[cause]] for cause in SYMPTOMS if cause in explained))
-        return any(explain_lines(log).fix in (ADVICE[key].fix, ADVICE[key].gloo_fix) for log in logs)
+        return any(
+            explain_lines(log).fix in (ADVICE[key].fix, ADVICE[key].gloo_fix, advice_for(key, "amd").fix)
+            for log in logs
+        )
 
     assert [sample for sample in SAMPLES[key] if not leads_there(sample)] == []

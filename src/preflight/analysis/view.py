@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
-from preflight.agent.records.gpu import Gpu, NvmlCode
+from preflight.agent.records.gpu import Gpu
 from preflight.agent.records.network import Network
 from preflight.agent.records.node import Context, HostResources
 from preflight.agent.records.ranks import Rank
@@ -20,13 +20,15 @@ from preflight.job.environment import Variable, sourced
 from preflight.job.profile import NodeRules
 from preflight.job.spec import Backend, Job
 from preflight.job.understood import Layout
-from preflight.models import cuda, hca, interfaces, plugins, settings
+from preflight.models import hca, interfaces, plugins, settings
+from preflight.models.vendors import VENDORS
+from preflight.models.vendors.vendor import DriverReading, Vendor
+from preflight.models.visibility import Visibility
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 V = TypeVar("V", "Cluster", "Node")
 
-HIDDEN_CODES = (NvmlCode.NO_PERMISSION, NvmlCode.BLOCKED_BY_OS)
 MEASUREMENTS_TO_ACCUSE = 3  # of slowness
 MIN_TO_COMPARE = 3  # of two that differ, neither is the odd one
 _NO_INTERFACE_RESULTS = (3, 5)  # of ncclGetUniqueId, before and since 2.24.3
@@ -81,7 +83,13 @@ class Cluster:
         if self.job.backend != "auto":
             return self.job.backend
         wanted = self.job.smoke == "nccl" or any(node.expected_gpus for node in self.all_nodes.values())
-        return "nccl" if wanted or any(node.has_nvidia for node in self.all_nodes.values()) else "gloo"
+        return "nccl" if wanted or any(node.has_gpus for node in self.all_nodes.values()) else "gloo"
+
+    @cached_property
+    def vendor(self) -> Vendor:
+        """That of most nodes."""
+        seen = Counter(node.own_vendor for node in self.all_nodes.values() if node.own_vendor)
+        return seen.most_common(1)[0][0] if seen else VENDORS["nvidia"]
 
     @property
     def smoke_backend(self) -> Backend | None:
@@ -229,68 +237,79 @@ class Node:
         own_name = self.need(self.facts.own_name, "own_name") if len(value) < 2 else None
         return interfaces.gloo_choice(self.network.addresses, own_name, value)
 
+    @cached_property
+    def own_vendor(self) -> Vendor | None:
+        return next((vendor for vendor in VENDORS.values() if vendor.is_in_sight(self.facts)), None)
+
+    @cached_property
+    def vendor(self) -> Vendor:
+        """A node with no GPU in sight is judged for those that its profile expects, or that its peers have."""
+        expected = (vendor for vendor in VENDORS.values() if vendor.makes(self.rules.expect.gpu_model or ""))
+        return self.own_vendor or next(expected, None) or self.cluster.vendor
+
     @property
-    def has_nvidia(self) -> bool:
-        bus, nvml = self.facts.gpu_bus, self.facts.nvml
-        if bus and (bus.module_loaded or self.bus_ids):
-            return True
-        return nvml is not None and not (nvml.error and nvml.error.code == NvmlCode.LIBRARY_NOT_FOUND)
+    def has_gpus(self) -> bool:
+        """Or at least their driver."""
+        return self.own_vendor is not None
+
+    @property
+    def driver(self) -> DriverReading | None:
+        return self.vendor.reading(self.facts)
+
+    @property
+    def unchecked_accelerators(self) -> str:
+        """Those of other makers, in words."""
+        names = Counter(self.facts.gpu_bus.unchecked if self.facts.gpu_bus else ())
+        return " + ".join(f"{number} × {name}" for name, number in names.items())
+
+    @property
+    def has_only_unchecked_accelerators(self) -> bool:
+        return bool(self.unchecked_accelerators) and not (self.bus_ids or self.own_gpus)
 
     @property
     def bus_ids(self) -> list[str]:
         """GPUs on the PCI bus, less those that another driver has, and cards of a model that ours doesn't take."""
-        gpus = self.facts.gpu_bus.gpus if self.facts.gpu_bus else []
-        driven = {gpu.device_id for gpu in gpus if gpu.driver == "nvidia"}
-        return [
-            gpu.bus_id for gpu in gpus if gpu.driver in ("nvidia", None) and (not driven or gpu.device_id in driven)
-        ]
+        bus = self.facts.gpu_bus
+        if bus is None:
+            return []
+        module = VENDORS[bus.vendor].module
+        driven = {gpu.device_id for gpu in bus.gpus if gpu.driver == module}
+        return [g.bus_id for g in bus.gpus if g.driver in (module, None) and (not driven or g.device_id in driven)]
 
     @property
     def confined(self) -> bool:
         """Whether a container or a cgroup may be hiding GPUs. One that was given them all hides none."""
-        bus, context, nvml = self.facts.gpu_bus, self.facts.context, self.facts.nvml
-        if (bus and bus.denied_devices) or (nvml and len(self.own_gpus) < len(nvml.gpus)):
+        bus, context = self.facts.gpu_bus, self.facts.context
+        if self.vendor.denies_gpus(self.facts):
             return True
-        if self.job.all_gpus_given:
-            return False
-        if bus and bus.runtime_selects:
-            return True
-        # A GPU that has fallen off the bus keeps its device file, and one that a container wasn't given has none.
-        driven = sum(gpu.driver == "nvidia" for gpu in bus.gpus) if bus else 0
-        if bus and not bus.hosts_dev and 0 < bus.device_files == len(self.own_gpus) < driven:
-            return True  # however the container was entered
         # Slurm's plugins start containers of many kinds. A Prolog has a job's id too, but sees the whole node.
-        enclosed = context and (context.container or (context.slurm_job and not self.job.node_only))
-        return bool(bus and enclosed and driven > max(bus.device_files, len(self.own_gpus)))
+        enclosed = bool(context and (context.container or (context.slurm_job and not self.job.node_only)))
+        return bool(bus and not self.job.all_gpus_given and self.vendor.withholds_gpus(self.facts, bus, enclosed))
 
-    def need_nvidia(self) -> None:
-        if self.cluster.backend != "nccl" and not self.has_nvidia:
-            self.need(self.facts.nvml, "nvml")
-            raise Skip("no NVIDIA GPU")
+    def need_gpus(self) -> None:
+        if self.has_only_unchecked_accelerators:
+            raise Skip(f"preflight cannot judge its {self.unchecked_accelerators}")
+        if self.cluster.backend != "nccl" and not self.has_gpus:
+            self.need(self.driver, self.vendor.probe)
+            raise Skip("no NVIDIA or AMD GPU")
 
     @property
     def gpus(self) -> list[Gpu]:
-        self.need_nvidia()
-        nvml = self.need(self.facts.nvml, "nvml")
-        if nvml.error and self.cluster.backend != "nccl":
+        self.need_gpus()
+        driver, started = self.need(self.driver, self.vendor.probe), self.vendor.has_started(self.facts)
+        if not started and self.cluster.backend != "nccl":
             raise Skip("no GPU is at hand, and a Gloo job needs none")
-        if nvml.error or nvml.unfinished:
-            raise Unknown("NVML did not answer")
+        if not started or driver.unfinished:
+            raise Unknown(f"{self.vendor.source} did not answer")
         return self.own_gpus
 
     @cached_property
     def own_gpus(self) -> list[Gpu]:
-        """NVML's count may include GPUs that this user may not open."""
-
-        def hidden(gpu: Gpu) -> bool:
-            error = gpu.errors.get("nvmlDeviceGetHandleByIndex")
-            return error is not None and error.code in HIDDEN_CODES
-
-        return [gpu for gpu in (self.facts.nvml.gpus if self.facts.nvml else []) if not hidden(gpu)]
+        return self.vendor.own_gpus(self.facts)
 
     @cached_property
-    def visibility(self) -> cuda.Visibility:
-        return cuda.visible(self.env.get("CUDA_VISIBLE_DEVICES"), self.own_gpus, self.env.get("CUDA_DEVICE_ORDER"))
+    def visibility(self) -> Visibility:
+        return self.vendor.visible(self.env, self.facts)
 
     @property
     def jobs_gpus(self) -> list[Gpu]:

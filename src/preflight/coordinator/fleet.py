@@ -12,6 +12,7 @@ from preflight.job.hosts import Host
 from preflight.job.inputs import UsageError
 from preflight.job.spec import Job, TransportName
 from preflight.judging.declare import Check, first_failed
+from preflight.models.vendors import VENDORS
 from preflight.rules.catalogue import checks_for
 from preflight.transport.channel import Transport
 
@@ -19,9 +20,9 @@ Progress = Callable[[str], None]
 Work = Callable[["Fleet"], Awaitable[None]]
 
 # Views work out the backend, the job's variables and its routes from these, so every check may count on them.
-_BASIC_FACTS = {"context", "nccl_files", "network", "host", "gpu_bus", "nvml"}
+_BASIC_FACTS = {"context", "nccl_files", "network", "host", "gpu_bus", "gpus", *(v.probe for v in VENDORS.values())}
 _BASIC_FACTS |= {"adapters", "plugin_adapters", "verbs", "net_plugin", "net_plugin_names"}
-_BASIC_FOR_A_JOB = {"own_name", "nccl"}
+_BASIC_FOR_A_JOB = {"own_name", "nccl", "peer_memory_symbol"}
 
 
 @dataclass(frozen=True)

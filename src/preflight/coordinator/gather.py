@@ -26,9 +26,9 @@ _PROBES = [field.name for field in dataclasses.fields(Survey) if field.name not 
 _COUNTING_SECONDS = 0.2  # at least
 
 
-@step(adds=_PROBES, disturbs=NOTHING)
+@step(adds=[*_PROBES, "gpus"], disturbs=NOTHING)
 async def survey(fleet: Fleet) -> None:
-    """Start the agents. A node that is slow to log in holds no other up."""
+    """Start the agents. A node that is slow to log in holds no other up. "gpus" is what any vendor's driver says."""
 
     async def on(host: Host) -> None:
         facts = fleet.facts.nodes[host.label]

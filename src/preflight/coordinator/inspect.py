@@ -16,6 +16,7 @@ from preflight.analysis.findings import JOB, Finding, Status
 from preflight.coordinator import gather
 from preflight.coordinator.fleet import Fleet, Progress
 from preflight.coordinator.run import take_steps, with_descriptors_for
+from preflight.explain.causes import advice_for
 from preflight.explain.live.behaviour import behaviour
 from preflight.explain.live.diagnose import JobCondition, diagnose
 from preflight.explain.live.jobs import LiveJob, LiveRank, jobs_among
@@ -78,7 +79,10 @@ class _Inspector:
                 suspects = inspection.hosts or judged[0][0].hosts
         if suspects or lost:
             inspection.checked_hosts = [host for host in suspects if fleet.alive(host)]
-            add_findings(inspection, await self._check({*suspects, *lost}, with_links=not inspection.ranks))
+            findings = await self._check({*suspects, *lost}, with_links=not inspection.ranks)
+            if suspects:  # the checks have shown whose GPUs they have
+                inspection.fix = advice_for(judged[0][1].advice, fleet.view().vendor.key).fix
+            add_findings(inspection, findings)
         if unsearched := [host for host in lost if fleet.alive(host)]:
             inspection.notes.append(f"the processes on {fold(unsearched)} could not be listed")
         return inspection

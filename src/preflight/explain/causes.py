@@ -3,9 +3,11 @@
 A key is a cause's id. Where one id covers faults with different blames or fixes, `id/variant` has each of the others.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
+from preflight.agent.records.gpu import VendorName
+from preflight.explain import causes_amd
 from preflight.explain.model import Cause, CauseBlame
 
 
@@ -43,6 +45,8 @@ ADVICE: dict[str, Advice] = {
         "reboot the node: the driver was upgraded, and the old module is still loaded"),
     "driver/hidden": Advice("job", "the job cannot see the NVIDIA driver",
         "give the job its GPUs: docker run --gpus all, srun --gpus-per-node, or an nvidia.com/gpu limit"),
+    "driver/render-group": Advice("job", "the job's user may not open /dev/kfd",
+        "add the user to the group that owns it, usually render; a container needs its number in --group-add"),
     "driver/too-old": Advice("job", "the job was built for a newer CUDA than the driver supports",
         "install a torch built for the CUDA version that nvidia-smi shows, or have the driver upgraded"),
     "driver/other-libcuda": Advice("job", "the job loads a libcuda that doesn't fit the driver",
@@ -213,6 +217,13 @@ ADVICE: dict[str, Advice] = {
     "none": Advice("unknown", "these logs show no failure",
         "if the job hangs or is slow, see where each rank is with preflight inspect"),
 }  # fmt: skip
+_IN_OWN_WORDS: dict[VendorName | None, dict[str, tuple[str | None, str]]] = {"amd": causes_amd.WORDS}
+
+
+def advice_for(key: str, vendor: VendorName | None) -> Advice:
+    advice = ADVICE[key]
+    summary, fix = _IN_OWN_WORDS.get(vendor, {}).get(key, (None, advice.fix))
+    return replace(advice, summary=summary or advice.summary, fix=fix)
 
 
 def cause_of(key: str) -> Cause:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from preflight.explain.causes import ADVICE, Advice
+from preflight.agent.records.gpu import VendorName
+from preflight.explain.causes import ADVICE, Advice, advice_for
 from preflight.explain.collectives.dumps import Dumps
 from preflight.explain.collectives.from_dumps import with_dumps
 from preflight.explain.model import Cause, Evidence, Explanation, Unread
@@ -28,12 +29,16 @@ class _Answer:
     clues: list[Clue]  # all that were weighed
 
 
-def explain_lines(lines: Iterable[str]) -> Explanation:
+def explain_lines(lines: Iterable[str], vendor: VendorName | None = None) -> Explanation:
     """Of one log, whose lines may keep their ends."""
-    return explain_logs([("-", (line.removesuffix("\n").encode(errors="replace") + b"\n" for line in lines))])
+    return explain_logs(
+        [("-", (line.removesuffix("\n").encode(errors="replace") + b"\n" for line in lines))], vendor=vendor
+    )
 
 
-def explain_logs(logs: Iterable[tuple[str, Iterable[bytes]]], dumps: Dumps | None = None) -> Explanation:
+def explain_logs(
+    logs: Iterable[tuple[str, Iterable[bytes]]], dumps: Dumps | None = None, vendor: VendorName | None = None
+) -> Explanation:
     """Of one job's logs, each a name and its bytes in chunks of any size."""
     notes = Notes()
     for name, chunks in logs:
@@ -44,7 +49,7 @@ def explain_logs(logs: Iterable[tuple[str, Iterable[bytes]]], dumps: Dumps | Non
     story = Story(notes)
     answer = _answer(story, notes)
     conclusion, deciding = answer.conclusion, answer.deciding
-    cause, advice = _advice(answer, notes.unread)
+    cause, advice = _advice(answer, notes.unread, vendor or notes.setting.vendor(deciding))
     ranks, hosts = conclusion.ranks, _culprit_hosts(answer, story)
     if cause == "no-interface":
         ranks = []  # all of a node's ranks have its interfaces, whichever spoke first
@@ -167,13 +172,14 @@ def _culprit_hosts(answer: _Answer, story: Story) -> list[str]:
     return sorted(filter(None, hosts | set(map(story.cast.host_of, answer.conclusion.ranks))))
 
 
-def _advice(answer: _Answer, unread: list[Unread]) -> tuple[Cause, Advice]:
+def _advice(answer: _Answer, unread: list[Unread], vendor: VendorName | None) -> tuple[Cause, Advice]:
     cause = answer.conclusion.cause
     if cause == "none" and unread:
         return "unknown", ADVICE["unknown/unread"]
     # Of several variants, one in which the node's own driver speaks outweighs what a job made of it.
     keys = [clue.signature.advice for clue in answer.deciding if clue.signature.cause == cause]
-    return cause, ADVICE[max(keys, key=lambda key: (ADVICE[key].blame == "node", key != cause), default=cause)]
+    chosen = max(keys, key=lambda key: (ADVICE[key].blame == "node", key != cause), default=cause)
+    return cause, advice_for(chosen, vendor)
 
 
 def _headline(advice: Advice, ranks: list[int], hosts: list[str], deciding: list[Clue]) -> str:

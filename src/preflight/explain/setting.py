@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from preflight.agent.records.gpu import VendorName
 from preflight.explain.model import Cause, Evidence
 from preflight.explain.patterns import UNEXPLAINED, Clue, LinePattern, Signature, Weight
 from preflight.explain.signatures.sockets import CUT_OFF_FROM_MASTER, LEADS_NOWHERE
@@ -12,6 +13,7 @@ from preflight.explain.speaker import Speaker
 _WORLD = [LinePattern(r"nranks (\d{1,7}) cudaDev"), LinePattern(r"world_size ?[=:] {0,2}(\d{1,7})\b")]
 _GLOO_PEERS = LinePattern(r"Expected number of connected peer ranks is : (\d{1,7})")
 _VERSION = LinePattern(r"NCCL version (\d\.\d{1,2}\.\d{1,2})")
+_RCCL_VERSION = LinePattern(r"RCCL version (?:: )?(\d\.\d{1,2}\.\d{1,2})")
 _INTERFACE = LinePattern(r"Bootstrap ?: Using (?:\[0\])?(\S{1,80})")
 _OLD_INTERFACE = LinePattern(r"NET : Using interface (\S{1,80})")
 _NETWORK = LinePattern(r"Using (?:internal )?network (\w{1,12})")
@@ -42,7 +44,7 @@ _GATHERED = [
 TRAINING = LinePattern(r"loss['\x22]?[ :=]{1,3}\d")
 _MASTER_LISTENS = LinePattern(r"clients joined")
 PATTERNS = [
-    *(_VERSION, _INTERFACE, _NETWORK, *_WORLD, _GLOO_PEERS, _NODES, _OLD_INTERFACE, *_CONNECTED),
+    *(_VERSION, _RCCL_VERSION, _INTERFACE, _NETWORK, *_WORLD, _GLOO_PEERS, _NODES, _OLD_INTERFACE, *_CONNECTED),
     *(*_NO_RDMA, *_RDMA_MEANT, *_TORCHRUN, *_GATHERED, TRAINING, _MASTER_LISTENS),
 ]
 
@@ -52,6 +54,17 @@ _LOCAL_ONLY = Signature("wrong-interface", Weight.HINT, own_fault=True, explains
 _FELL_BACK = Signature("rdma-fallback", Weight.HINT, own_fault=True, explains=("none",))
 _NETWORKS_DIFFER = Signature("rdma-fallback", Weight.HINT, own_fault=True, explains=(*_NO_CONTACT, "desync"))
 _MAX_PER_PATTERN = 20_000
+# ROCm's torch and RCCL say CUDA and NCCL too, so those words tell nothing.
+_MARKS: dict[VendorName, re.Pattern[str]] = {
+    "nvidia": re.compile(r"NVRM|\+cuda|CUDA (?:error|out of)|libcuda"),
+    "amd": re.compile(
+        r"\bHIP |HIP_VISIBLE_DEVICES contains|hip[A-Z]|RCCL|rccl/|amdgpu|HSA_STATUS|ROC[km]|rocBLAS|/dev/kfd|by GPU node"
+    ),
+}
+
+
+def _vendors_in(line: str) -> Iterator[VendorName]:
+    return (vendor for vendor, marks in _MARKS.items() if marks.search(line))
 
 
 class Setting:
@@ -59,6 +72,7 @@ class Setting:
         self.world_size = 0
         self.host_of_rank: dict[int, str] = {}
         self._backends: set[str] = set()
+        self._vendors: set[VendorName] = set()
         self._hosts: set[str] = set()
         self._several_tasks = self._task_is_not_rank = False
         self._seen: dict[LinePattern, dict[tuple[str | None, str], Evidence]] = defaultdict(dict)
@@ -80,9 +94,15 @@ class Setting:
     def uses_only_gloo(self) -> bool:
         return self._backends == {"gloo"}
 
+    def vendor(self, deciding: list[Clue]) -> VendorName | None:
+        """Whose GPUs the job had: by the lines that decide, or else by the whole log."""
+        named = {vendor for clue in deciding for vendor in _vendors_in(clue.evidence.text)} or self._vendors
+        return min(named) if len(named) == 1 else None
+
     def note_backend(self, line: str) -> None:
         lowered = line.lower()
         self._backends.update(backend for backend in ("gloo", "nccl") if backend in lowered)
+        self._vendors.update(_vendors_in(line))
 
     def note(self, pattern: LinePattern, found: re.Match[str], speaker: Speaker, evidence: Evidence) -> None:
         value = found[found.re.groups] if found.re.groups else ""
@@ -115,7 +135,8 @@ class Setting:
         return hinted and bool(networks) and "Socket" not in networks
 
     def clues(self) -> Iterator[Clue]:
-        versions = {version: evidence for (_, version), evidence in self._seen[_VERSION].items()}
+        banners = self._seen[_VERSION] | self._seen[_RCCL_VERSION]
+        versions = {version: evidence for (_, version), evidence in banners.items()}
         if len(versions) > 1:
             yield from (Clue(_VERSIONS_DIFFER, evidence, Speaker()) for evidence in versions.values())
         for pattern in () if self._saw(_CONNECTED) else (_INTERFACE, _OLD_INTERFACE):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from preflight.analysis.findings import Finding, Status
+from preflight.analysis.view import Cluster
 from preflight.coordinator.entry import vetted
 from preflight.coordinator.run import run_check
 from preflight.gate import clock
@@ -69,11 +70,11 @@ class Examiner:
 
 
 def _why_not_idle(report: Report) -> str | None:
-    (node,) = report.nodes.values()
-    nvml, busy_gib = node.facts.nvml, report.job.profile.rules.thresholds.busy_gpu_gib
-    if not nvml or nvml.unfinished or not nvml.gpus:
+    (node,) = Cluster(report.job, report.facts).all_nodes.values()
+    driver, busy_gib = node.driver, report.job.profile.rules.thresholds.busy_gpu_gib
+    if not driver or driver.unfinished or not driver.gpus:
         return "no GPU answers"
-    for gpu in nvml.gpus:
+    for gpu in driver.gpus:
         if gpu.mig_enabled:
             return f"GPU {gpu.index} is split by MIG"
         if gpu.processes is None and gpu.memory_used_bytes is None:

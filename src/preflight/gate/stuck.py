@@ -9,12 +9,14 @@ from pathlib import Path
 from preflight.agent.survey import PROBE_NAME_PREFIX, PROBE_SECONDS
 from preflight.analysis.findings import Blame, Finding, fail, unknown
 from preflight.gate import clock
+from preflight.models.vendors import VENDORS
 from preflight.rules.gpu.devices import driver
 from preflight.rules.node import agent
 from preflight.rules.rdma.devices import devices
 
 # The check whose driver each probe calls. Any other probe waits for a file system, which may be a server's fault.
 _CHECKS = {probe: check.id for check in (driver, devices) for probe in check.needs}
+_CHECKS |= {vendor.probe: driver.id for vendor in VENDORS.values()}
 
 
 def stuck_probes() -> Iterator[Finding]:

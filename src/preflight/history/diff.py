@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from preflight.analysis.findings import Status
 from preflight.history.changes import changes_since, faults_of
+from preflight.models.vendors import VENDORS
 from preflight.report.model import NodeReport, Report
 from preflight.report.timeline import ChangedFact, Diff, Side
 
@@ -50,9 +51,11 @@ def _inventory(node: NodeReport) -> Iterator[tuple[str, str | None]]:
         yield "Python", facts.context.python_version
     if facts.torch:
         yield "torch", facts.torch.version
-    if facts.nvml and facts.nvml.driver:
-        yield "driver", facts.nvml.driver
-        yield "GPUs", str(len(facts.nvml.gpus))
-        yield from ((f"GPU at {gpu.bus_id}", gpu.uuid) for gpu in facts.nvml.gpus if gpu.bus_id)
+    for reading in (vendor.reading(facts) for vendor in VENDORS.values()):
+        if reading and reading.driver:
+            yield "driver", reading.driver
+            yield "GPUs", str(len(reading.gpus))
+            yield from ((f"GPU at {gpu.bus_id}", gpu.uuid) for gpu in reading.gpus if gpu.bus_id)
+            yield from ((f"partitioning at {gpu.bus_id}", gpu.partitioning) for gpu in reading.gpus if gpu.partitioning)
     for adapter in facts.adapters or []:
         yield f"firmware of {adapter.name}", adapter.firmware

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import ipaddress
 import os
 import socket
@@ -14,6 +13,7 @@ from datetime import timedelta
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlparse
 
+from .devices import in_reach
 from .ticket import VARIABLE
 
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -34,9 +34,10 @@ class Seat:
     local_size: int = 1  # of the job's ranks on this machine, at least
     restarts: int = 0
     timeout: float | None = None  # if the program gave one
-    devices: list[str] = field(default_factory=list)  # each N of /dev/nvidiaN that it may open
+    devices: list[str] = field(default_factory=list)  # see InReach, also for `visible` and `visible_first`
     visible: str | None = None
     settings: int = 0  # a checksum of NCCL's and Gloo's variables, which may differ between the ranks of a node
+    visible_first: str | None = None
 
 
 def seat_for(arguments: Mapping[str, Any]) -> Seat | None:
@@ -65,10 +66,10 @@ def seat_for(arguments: Mapping[str, Any]) -> Seat | None:
     seat.local_size = next((int(env[name]) for name in _LOCAL_SIZES if name in env), 0) or _local_ranks()
     seat.restarts = int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
     seat.timeout = timeout.total_seconds() if isinstance(timeout := arguments.get("timeout"), timedelta) else None
-    paths = (path for path in glob.glob("/dev/nvidia[0-9]*") if os.access(path, os.R_OK))
-    seat.devices = [number for path in paths if (number := path.partition("nvidia")[2]).isdecimal()]
-    seat.visible = env.get("CUDA_VISIBLE_DEVICES")
-    settings = [item for item in env.items() if item[0].startswith(("NCCL_", "GLOO_")) and "DEBUG" not in item[0]]
+    seat.devices, seat.visible, seat.visible_first = in_reach(env)
+    settings = [
+        item for item in env.items() if item[0].startswith(("NCCL_", "RCCL_", "GLOO_")) and "DEBUG" not in item[0]
+    ]
     seat.settings = zlib.crc32(ascii(sorted(settings)).encode())
     return seat
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from preflight.agent.records.node import is_recorded
+from preflight.agent.records.node import CHOOSE_GPUS, is_recorded
 from preflight.job import route
 from preflight.job.defaults import settle_defaults
 from preflight.job.environment import CALLER, COMMAND, Variable, Variables, sourced, values_of
@@ -24,6 +24,7 @@ from preflight.job.options import Options
 from preflight.job.peers import look_for_peers
 from preflight.job.profile import Profile
 from preflight.job.profile_files import load_profile, site_executables
+from preflight.job.slurm import VISIBLE_DEVICES
 from preflight.job.spec import DEFAULT_MASTER_PORT, Access, Job
 from preflight.job.understood import A_RANK_PER_GPU, Understood
 
@@ -68,13 +69,12 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
     env = {
         name: variable
         for name, variable in launch.env.items()
-        if variable.source != CALLER or (is_recorded(name) and (name, transport) != ("CUDA_VISIBLE_DEVICES", "slurm"))
+        if variable.source != CALLER or (is_recorded(name) and not (transport == "slurm" and name in VISIBLE_DEVICES))
     }
-    chosen = env.get("CUDA_VISIBLE_DEVICES")
-    names_own_gpus = chosen and chosen.source == CALLER and chosen.value.startswith(("GPU-", "MIG-"))
-    if names_own_gpus and transport in ("ssh", "via") and not launch.launcher:
-        del env["CUDA_VISIBLE_DEVICES"]
-        launch.notes.append("your CUDA_VISIBLE_DEVICES names this machine's GPUs, so the nodes get it only with --env")
+    for name in CHOOSE_GPUS if transport in ("ssh", "via") and not launch.launcher else ():
+        if name in env and env[name].source == CALLER and env[name].value.startswith(("GPU-", "MIG-")):
+            del env[name]
+            launch.notes.append(f"your {name} names this machine's GPUs, so the nodes get it only with --env")
     if launch.launcher and transport in ("ssh", "via"):  # a login loses these, and the launcher passes them on
         env |= {name: launch.env[name] for name in ("TMPDIR", "PYTHONPATH") if name in launch.env}
     # A script that we can't read may well choose another master than the caller's.

@@ -92,7 +92,7 @@ class Options(Struct, kw_only=True, dict=True):
         str | None, Flag("Default: the first good host.", "HOST", spelled="--master-addr --master_addr", harmless=True)
     ] = None
     master_port: Annotated[int | None, Flag("Default: 29500.", "PORT", 1, 65535, "--master-port --master_port")] = None
-    backend: Annotated[BackendChoice, Flag("The job's. auto: nccl if any node has an NVIDIA GPU.")] = "auto"
+    backend: Annotated[BackendChoice, Flag("The job's. auto: nccl if any node has an NVIDIA or AMD GPU.")] = "auto"
     smoke: Annotated[SmokeChoice, Flag("The all-reduce. gloo leaves the GPUs alone.")] = "auto"
     sweep: Annotated[bool, Flag("Time the all-reduce at every size from 1 KiB up.")] = False
     min_busbw: Annotated[float | None, Flag("Warn below this bus bandwidth.", "GB/S", least=0)] = None

@@ -1,17 +1,19 @@
 """Profiles: what a site expects of its nodes, and how strict each check is."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
+from preflight.agent.records.amd import AmdEvent
 from preflight.job.hosts import fold, parse_hosts
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(gt=0)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Severity = Literal["fail", "warn", "off"]
-XidClass = Literal["reboot", "reset", "power", "warn", "application", "ignore"]
+XidClass = Literal["reboot", "reset", "power", "cooling", "replace", "warn", "application", "ignore"]
+_EVENT = f"^([0-9]+|{'|'.join(get_args(AmdEvent))})$"
 
 
 class Expect(Struct, omit_defaults=True):
@@ -19,7 +21,7 @@ class Expect(Struct, omit_defaults=True):
     gpu_model: str | None = None  # a part of the name
     ecc: bool = False
     pcie_width: Count | None = None
-    nvlinks: Count | None = None  # up, on each GPU
+    nvlinks: Count | None = None  # or XGMI links: up, on each GPU
     rdma_ports: Count | None = None  # active, at rdma_gigabits or faster
     rdma_gigabits: Amount | None = None
     memory_gib: Amount | None = None
@@ -65,7 +67,7 @@ class NodeRules(Struct, omit_defaults=True):
     floors: Floors = field(default_factory=Floors)
     thresholds: Thresholds = field(default_factory=Thresholds)
     severity: dict[str, Severity] = {}
-    xid: dict[Annotated[str, Meta(pattern=r"^[0-9]+$")], XidClass] = {}
+    xid: dict[Annotated[str, Meta(pattern=_EVENT)], XidClass] = {}
     site: dict[Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w-]*$")], SiteCheck] = {}
 
 

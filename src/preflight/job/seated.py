@@ -41,11 +41,11 @@ def seated_job(job: Job, seating: Seating, master_store: MasterStore, agents: Ma
     """Of the job as it was described from outside, only the user's expectations stay. `agents` start one each."""
     seats, launch = seating.seats, job.launch or Understood()
     tasks = {
-        host: [Task.seeing(number, seat.devices, seat.visible) for number, seat in enumerate(local)]
+        host: [Task.seeing(number, seat.devices, seat.visible, seat.visible_first) for number, seat in enumerate(local)]
         for host, local in seating.by_host.items()
     }
     # An agent has the GPUs of the rank that started it, so it stands for the ranks that share those.
-    gpus = {host: Task.seeing(0, seat.devices, seat.visible).gpus for host, seat in agents.items()}
+    gpus = {host: Task.seeing(0, seat.devices, seat.visible, seat.visible_first).gpus for host, seat in agents.items()}
     sharing = {host: sum(task.gpus == gpus[host] for task in local) for host, local in tasks.items()}
     backends: list[BackendChoice] = ["nccl", "auto", "gloo"]
     afar = [seat for seat in seats if seat.master_is == "elsewhere"]

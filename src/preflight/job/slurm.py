@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from preflight.job.hosts import Host, parse_hosts
 from preflight.job.inputs import UsageError, quoted
 
+VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 SETS_VISIBLE_DEVICES = "Slurm sets it for each task, wherever it manages the GPUs"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell are steps too
 _COMMAND_SECONDS = 15

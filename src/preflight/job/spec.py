@@ -37,13 +37,14 @@ class Task(Struct):
     gpus: list[str] | None
 
     @classmethod
-    def seeing(cls, local_id: int, devices: Iterable[str], visible: str | None) -> "Task":
-        """With device cgroups each task counts from 0, so only the /dev/nvidiaN that it may open tell GPUs apart."""
-        numbers = sorted(devices, key=int)
-        if visible is None:
-            return cls(local_id, numbers or None)
-        entries = [entry for entry in visible.split(",") if entry and entry != "NoDevFiles"]
-        return cls(local_id, [numbers[int(e)] if e.isdecimal() and int(e) < len(numbers) else e for e in entries])
+    def seeing(cls, local_id: int, devices: Iterable[str], visible: str | None, first: str | None = None) -> "Task":
+        """With device cgroups each task counts from 0, so only the device files that it may open tell GPUs apart."""
+        gpus = sorted(devices, key=int)
+        values = [value for value in (first, visible) if value is not None]
+        for value in values:
+            entries = [entry for entry in value.split(",") if entry and entry != "NoDevFiles"]
+            gpus = [gpus[int(e)] if e.isdecimal() and int(e) < len(gpus) else e for e in entries]
+        return cls(local_id, gpus if gpus or values else None)
 
 
 class Job(Struct, kw_only=True):

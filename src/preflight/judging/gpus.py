@@ -5,34 +5,22 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from preflight.agent.records.gpu import Gpu, NvmlCode
+from preflight.agent.records.gpu import Gpu, Reading
 from preflight.analysis.findings import Finding, Skip, Status, passed, skip, unknown
 from preflight.analysis.view import Cluster, Node, remembered
 from preflight.judging.declare import Check, Findings, first_failed, for_each
 from preflight.models.gpu_use import GpuUse, use_of
-
-REBOOT = "drain and reboot the node"
-_LACKS_IT = (NvmlCode.NOT_SUPPORTED, NvmlCode.INVALID_ARGUMENT)  # drivers differ in which they answer
-_CANNOT_TELL = (*_LACKS_IT, NvmlCode.NO_PERMISSION, NvmlCode.FUNCTION_NOT_FOUND, NvmlCode.STRUCT_VERSION_MISMATCH)
+from preflight.models.vendors import VENDORS
+from preflight.models.vendors.nvidia import command_for as command_for
+from preflight.models.vendors.vendor import REBOOT as REBOOT
 
 
 def named(gpu: Gpu) -> str:
     return f"GPU {gpu.index} ({gpu.bus_id})" if gpu.bus_id else f"GPU {gpu.index}"
 
 
-def command_for(gpu: Gpu, options: str) -> str:
-    """Not by its index, which in a container or a cgroup is not the one that the host's administrator sees."""
-    return f"nvidia-smi {options} -i {gpu.bus_id or gpu.uuid or 'BUS_ID'}"
-
-
 def reset_advice(gpu: Gpu) -> str:
-    return f"drain the node, then run {command_for(gpu, '--gpu-reset')}"
-
-
-def lacks(gpu: Gpu, *calls: str) -> bool:
-    """Whether the driver has said that the GPU has no such thing, and didn't merely fail to answer."""
-    errors = filter(None, (gpu.errors.get(f"nvmlDeviceGet{call}") for call in calls))
-    return any(error.code in _LACKS_IT for error in errors)
+    return VENDORS[gpu.vendor].reset_advice(gpu)
 
 
 def use(node: Node, gpu: Gpu) -> GpuUse:
@@ -76,7 +64,7 @@ class gpu_check(Check):
     """
 
     fine: str  # what a pass says
-    calls: Sequence[str]  # of NVML, from which the reading comes
+    reads: Reading
     of_the_job: bool = False  # only the GPUs on which its ranks would land
     contained: bool = False  # what it finds on one GPU leaves the others usable
 
@@ -122,9 +110,8 @@ class gpu_check(Check):
             yield passed(fine if judged == len(gpus) else f"{fine}, on {judged} of {len(gpus)} GPUs")
 
     def _unanswered(self, node: Node, gpu: Gpu) -> Finding | None:
-        errors = filter(None, (gpu.errors.get(f"nvmlDeviceGet{call}") for call in self.calls))
-        error = next((error for error in errors if error.code not in _CANNOT_TELL), None)
-        return unknown(f"{named(gpu)} did not answer: {error.text}", hosts=[node.name]) if error else None
+        error = node.vendor.silence(gpu, self.reads, node.gpus)
+        return unknown(f"{named(gpu)} did not answer: {error}", hosts=[node.name]) if error else None
 
 
 def failed_on(node: Node, bus_id: str | None, checks: Sequence[Check]) -> str | None:

@@ -1,1 +1,1 @@
-"""How NCCL, CUDA, Gloo and Open MPI choose."""
+"""How NCCL, CUDA, HIP, Gloo and Open MPI choose."""

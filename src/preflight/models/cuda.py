@@ -1,27 +1,14 @@
 """Which GPUs CUDA_VISIBLE_DEVICES leaves, and in what order."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from preflight.agent.records.gpu import Gpu
+from preflight.models.visibility import Device, Visibility
 
 # The oldest driver that runs each major release of CUDA.
 OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _UUID_PREFIXES = ("GPU-", "MIG-")
-
-
-@dataclass(frozen=True)
-class Device:
-    gpu: Gpu
-    uuid: str | None  # a MIG instance's own, else the GPU's
-
-
-@dataclass(frozen=True)
-class Visibility:
-    devices: tuple[Device, ...]  # by CUDA index
-    ignored: str | None = None  # the first entry that names no GPU; CUDA silently drops it and all after it
-    repeated: str | None = None
-    guessed: bool = False  # which GPU an index means
 
 
 def visible(value: str | None, gpus: list[Gpu], order: str | None = None) -> Visibility:

@@ -48,7 +48,7 @@ def effective(
     settings = {name: Variable(value, "the node's environment") for name, value in node_env.items()} | dict(job)
     for file in files_read(files, node_env, version):
         for name, variable in definitions(file, version):
-            if name.startswith("NCCL_"):
+            if name.startswith(("NCCL_", "RCCL_")):
                 settings.setdefault(name, variable)
     return settings
 

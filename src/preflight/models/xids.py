@@ -1,7 +1,6 @@
 """Xid errors by the immediate action that NVIDIA's catalogue gives for each."""
 
 import re
-from collections.abc import Mapping
 
 from preflight.agent.records.gpu import Gpu, Xid
 from preflight.job.profile import XidClass
@@ -34,11 +33,7 @@ RECOVERY_ACTIONS: dict[int, tuple[str, XidClass]] = {
 }
 
 
-def classify(xid: Xid, site: Mapping[str, XidClass], gpu: Gpu | None = None) -> XidClass:
-    return site.get(str(xid.code)) or _by_the_catalogue(xid, gpu)
-
-
-def _by_the_catalogue(xid: Xid, gpu: Gpu | None) -> XidClass:
+def classify(xid: Xid, gpu: Gpu | None) -> XidClass:
     if xid.switch or xid.code in _NVLINK_5:
         return "ignore" if "Fatal" not in xid.text else "reboot" if xid.switch else "reset"
     # These two announce a state. Where NVML tells the present one, another check judges that.

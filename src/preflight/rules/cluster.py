@@ -40,7 +40,7 @@ class Trait:
 
 
 @cluster_check("cluster.consistency", "Is any node the odd one out?",
-    blames=[NODE, JOB], needs=["nvml", "adapters", "nccl", "nccl_files"], consults=[driver, devices, ports, selection],
+    blames=[NODE, JOB], needs=["gpus", "adapters", "nccl", "nccl_files"], consults=[driver, devices, ports, selection],
     disturbs=NOTHING, foresees=["version-mismatch"])  # fmt: skip
 def consistency(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     """The minority is named against the majority, for the driver, GPU model, torch, NCCL, firmware, link layer, MTU
@@ -82,17 +82,27 @@ def _traits(cluster: Cluster) -> Iterator[Trait]:
         interface = node.network.interfaces.get(addresses[node.name].interface) if usable else None
         return str(interface.mtu) if interface and interface.mtu else None
 
-    yield Trait("the driver", lambda node: node.facts.nvml.driver if node.facts.nvml else None, NODE)
+    yield Trait("the driver", lambda node: node.driver.driver if node.driver else None, NODE)
+    yield Trait("the GPUs' partitioning", lambda node: _joined(gpu.partitioning for gpu in node.jobs_gpus), JOB)
     yield Trait("the GPU model", _gpu_model, JOB, matters_between_two=True)
     yield Trait("torch", _torch_version, JOB, matters_between_two=True)
     yield Trait("the MTU", mtu, NODE)
     if cluster.backend != "nccl":
         return
-    yield Trait("NCCL", lambda node: None if node.nccl_version == NEWEST else dotted(node.nccl_version), JOB, True)
+    if len({node.vendor for node in cluster.nodes}) > 1:
+        yield Trait("the GPUs' maker", lambda node: node.vendor.name if node.has_gpus else None, JOB, True)
+    yield Trait(
+        cluster.vendor.library,
+        lambda node: None if node.nccl_version == NEWEST else dotted(node.nccl_version),
+        JOB,
+        True,
+    )
     yield Trait("the link layer", _link_layer, JOB, True)
     for model in sorted({adapter.model or "" for node in cluster.nodes for adapter in node.facts.adapters or []}):
         yield Trait(f"the firmware of {model or 'the adapters'}", _firmware(model), NODE)
-    for name in sorted({name for node in cluster.nodes for name in node.env if name.startswith("NCCL_")}):
+    for name in sorted(
+        {name for node in cluster.nodes for name in node.env if name.startswith(("NCCL_", cluster.vendor.library))}
+    ):
         if not name.startswith(_PER_NODE):
             yield Trait(name, _setting(name), JOB, name in _MUST_AGREE)
 

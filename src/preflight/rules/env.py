@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from preflight.analysis.findings import JOB, Finding, fail, passed, warn
 from preflight.analysis.view import Cluster, Node, remembered
 from preflight.facts import NOTHING
+from preflight.judging.causes import reported
 from preflight.judging.declare import node_check
 from preflight.models import settings, variable_names
 
@@ -35,7 +36,8 @@ def _machines_by_host_id(cluster: Cluster) -> Counter[str | None]:
     blames=[JOB], needs=["nccl_files", "nccl"], disturbs=NOTHING)  # fmt: skip
 def nccl(node: Node) -> Iterator[Finding]:
     """Looks at the job's variables, the node's, and nccl.conf, where `export` and spaces around = void a line. An
-    unknown name is only a warning, because plugins read names of their own."""
+    unknown name is only a warning, because plugins read names of their own. With RCCL the file is rccl.conf,
+    and no RCCL_ name is judged."""
     node.cluster.need_nccl()
     node.need(node.facts.nccl_files, "nccl_files")
     yield from _void_lines(node)
@@ -50,15 +52,19 @@ def nccl(node: Node) -> Iterator[Finding]:
         yield fail(JOB, summary, "unset NCCL_IB_DISABLE, or NCCL_NET")
     if "NCCL_HOSTID" in node.env and _machines_by_host_id(node.cluster)[node.env["NCCL_HOSTID"]] > 1:
         yield fail(JOB, f"{node.spelled('NCCL_HOSTID')} makes NCCL take these for one machine", "unset NCCL_HOSTID")
-    yield passed("NCCL's settings are sound" if names else "NCCL runs on its defaults")
+    for wish in node.vendor.job_wishes(node.env, node.own_gpus, node.nccl_version):
+        yield reported(wish, node.vendor, warn)
+    library = node.vendor.library
+    is_tuned = names or any(name.startswith(f"{library}_") for name in node.env)
+    yield passed(f"{library}'s settings are sound" if is_tuned else f"{library} runs on its defaults")
 
 
 def _void_lines(node: Node) -> Iterator[Finding]:
     for file in settings.files_read(node.facts.nccl_files, node.facts.env, node.nccl_version):
         for name, variable in settings.definitions(file, node.nccl_version):
-            meant = re.search(r"NCCL_\w+", name)
+            meant = re.search(rf"(NCCL|{node.vendor.library})_\w+", name)
             if meant and meant[0] != name and "#" not in name:
-                summary = f"{variable.source} has no effect: NCCL reads the name as {name!r}"
+                summary = f"{variable.source} has no effect: {node.vendor.library} reads the name as {name!r}"
                 yield warn(JOB, summary, f"write {meant[0]}={variable.value.strip()}, with no export, spaces or quotes")
             elif meant and re.search(r"^[\"']|\s#|\r$", variable.value) and node.settings.get(name) == variable:
                 summary = f"{node.spelled(name)}: quotes, comments and CRLF line ends are part of the value there"
@@ -69,6 +75,8 @@ def _ignored(node: Node, name: str) -> Iterator[Finding]:
     value = node.env[name]
     if name in variable_names.READ_BY_OTHERS or name.startswith(variable_names.PLUGIN_PREFIXES):
         return
+    if name in node.vendor.own_settings or f"{name}={value.upper()}" in node.vendor.own_values:
+        return
     if last := variable_names.REMOVED_AFTER.get(name):
         if node.nccl_version > last:
             successor = variable_names.REPLACED_BY.get(name)
@@ -77,7 +85,7 @@ def _ignored(node: Node, name: str) -> Iterator[Finding]:
     elif name not in variable_names.KNOWN:
         nearest = _nearest(name)
         fix = f"did you mean {nearest}?" if nearest else f"unset {name}, unless a plugin reads it"
-        yield warn(JOB, f"{node.spelled(name)} is not a setting that NCCL is known to read", fix)
+        yield warn(JOB, f"{node.spelled(name)} is not a setting that {node.vendor.library} is known to read", fix)
     elif value and name in _FORMS and not re.fullmatch(_FORMS[name][0], value):
         yield warn(JOB, f"{node.spelled(name)} is ignored", f"use {_FORMS[name][1]}")
     elif value.lower() in ("true", "yes", "on") and not name.endswith(("_PLUGIN", "_FILE")):

@@ -20,6 +20,7 @@ from .trail import trail_of
 _POINTERS = {
     "libtorch_cpu.so": b"_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8instance",
     "libtorch_cuda.so": b"_ZZN4c10d14FlightRecorderIN3c104cuda9CUDAEventEE3getEvE8instance",
+    "libtorch_hip.so": b"_ZZN4c10d14FlightRecorderIN3c104cuda9CUDAEventEE3getEvE8instance",
 }
 _HEAD = struct.Struct("<48x QQ 8x QQQ")  # the entries' start and end, how many fit, the next one's place, the count
 _ENTRY = struct.Struct(

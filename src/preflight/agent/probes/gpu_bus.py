@@ -1,4 +1,4 @@
-"""NVIDIA GPUs as the kernel shows them, without calling the driver."""
+"""GPUs as the kernel shows them, without calling the driver."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Iterator
 
 from ..records.gpu import GpuBus, PciGpu
 from . import probe, sysfs
+from .accelerators import PCI, scan
 
-PCI = "/sys/bus/pci/devices"
-_NVIDIA = "0x10de"
-_GPU_CLASSES = ("0x0300", "0x0302")  # not NVSwitches, bridges or audio functions
-_SWITCH_CLASS = "0x0680"
 _PEER_MEMORY_MARKS = {
-    "nv_mem": "/sys/kernel/mm/memory_peers/nv_mem/version",
-    "nvidia-peermem": "/sys/kernel/mm/memory_peers/nvidia-peermem/version",
-    "nv_mem_nc": "/sys/kernel/mm/memory_peers/nv_mem_nc/version",
-    "nvidia_peermem": "/sys/module/nvidia_peermem/version",
+    "nvidia": {
+        "/sys/kernel/mm/memory_peers/nv_mem/version": "nv_mem",
+        "/sys/kernel/mm/memory_peers/nvidia-peermem/version": "nvidia-peermem",
+        "/sys/kernel/mm/memory_peers/nv_mem_nc/version": "nv_mem_nc",
+        "/sys/module/nvidia_peermem/version": "nvidia_peermem",
+    },
+    "amd": {f"{top}/memory_peers/amdkfd/version": "amdkfd" for top in ("/sys/kernel/mm", "/sys/kernel", "/sys")},
 }
 _FIRST_EXTENDED_CAPABILITY = 0x100
 _ACS = 0x000D
@@ -27,31 +27,39 @@ _ACS_REDIRECTS = 0b1100  # of requests and of completions
 
 @probe("gpu_bus")
 def read() -> Iterator[GpuBus]:
-    nodes = [f"/dev/{name}" for name in sysfs.names("/dev") if re.fullmatch(r"nvidia\d+", name)]
-    classes = {
-        bus_id: sysfs.text(PCI, bus_id, "class") or ""
-        for bus_id in sysfs.names(PCI)
-        if sysfs.text(PCI, bus_id, "vendor") == _NVIDIA
-    }
-    gpus = [_pci_gpu(bus_id) for bus_id, kind in classes.items() if kind.startswith(_GPU_CLASSES)]
-    version = sysfs.text("/proc/driver/nvidia/version")
-    yield GpuBus(
+    found = scan()
+    gpus = list(map(_pci_gpu, found.gpus))
+    bus = GpuBus(
         gpus=gpus,
-        module_loaded=version is not None or os.path.exists("/sys/module/nvidia"),
-        # access() consults the device cgroup too, and unlike open() it doesn't wake the GPU.
-        denied_devices=[node for node in nodes if not os.access(node, os.R_OK | os.W_OK)],
-        device_files=len(nodes),
-        runtime_selects=os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all",
-        open_module="Open Kernel Module" in version if version else None,
-        peer_memory=[name for name, path in _PEER_MEMORY_MARKS.items() if os.path.exists(path)],
+        module_loaded=False,
+        denied_devices=[],
+        peer_memory=[name for path, name in _PEER_MEMORY_MARKS[found.vendor].items() if os.path.exists(path)],
         redirecting_bridges=_redirecting(gpus),
         virtual_machine=bool(gpus) and " hypervisor" in (sysfs.text("/proc/cpuinfo") or ""),
         hosts_dev=_file_system_of_dev() == "devtmpfs",
-        switches=sum(kind.startswith(_SWITCH_CLASS) for kind in classes.values()),
-        imex_channels=len(sysfs.names("/dev/nvidia-caps-imex-channels")),
-        persistence_daemon=os.path.exists("/var/run/nvidia-persistenced/socket"),
-        wsl=os.path.exists("/dev/dxg"),
+        switches=found.switches,
+        vendor=found.vendor,
+        unchecked=found.unchecked,
     )
+    if found.vendor == "nvidia":
+        _read_nvidias_files(bus)
+    else:
+        bus.module_loaded = os.path.exists("/sys/module/amdgpu")
+    yield bus
+
+
+def _read_nvidias_files(bus: GpuBus) -> None:
+    nodes = [f"/dev/{name}" for name in sysfs.names("/dev") if re.fullmatch(r"nvidia\d+", name)]
+    version = sysfs.text("/proc/driver/nvidia/version")
+    bus.module_loaded = version is not None or os.path.exists("/sys/module/nvidia")
+    # access() consults the device cgroup too, and unlike open() it doesn't wake the GPU.
+    bus.denied_devices = [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]
+    bus.device_files = len(nodes)
+    bus.runtime_selects = os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all"
+    bus.open_module = "Open Kernel Module" in version if version else None
+    bus.imex_channels = len(sysfs.names("/dev/nvidia-caps-imex-channels"))
+    bus.persistence_daemon = os.path.exists("/var/run/nvidia-persistenced/socket")
+    bus.wsl = os.path.exists("/dev/dxg")
 
 
 def _pci_gpu(bus_id: str) -> PciGpu:

@@ -6,13 +6,18 @@ import ctypes
 import os
 from typing import Iterator
 
+from ..records.node import Survey
 from ..records.rdma import GpuDirect
 from . import probe
 
 _GPU_DIRECT_RDMA_SUPPORTED, _DMA_BUF_SUPPORTED = 116, 124  # of CUdevice_attribute
 
 
-@probe("gpudirect")
+def _is_nvidias(survey: Survey) -> bool:
+    return survey.gpu_bus is None or survey.gpu_bus.vendor == "nvidia"
+
+
+@probe("gpudirect", after=["gpu_bus"], when=_is_nvidias)
 def ask_cuda() -> Iterator[GpuDirect]:
     # cuInit takes its time over each GPU that it can see.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

@@ -8,7 +8,7 @@ from typing import Iterator
 
 from ..records.node import Survey
 from ..records.rdma import PluginAdapters
-from . import probe, sysfs
+from . import nccl, probe, sysfs
 
 _NET = "/sys/class/net"
 _GVNIC_DRIVERS = ("gve", "gvnic")
@@ -41,7 +41,9 @@ def read_names() -> Iterator[list[str | None]]:
 def _plugins() -> Iterator[ctypes.CDLL | None]:
     """Those that NCCL would ask the loader for. None is one that lacks what the job's process may have loaded."""
     wanted = [name for name in os.environ.get("NCCL_NET_PLUGIN", "").split(",") if name]
-    for name in [form for plugin in wanted for form in (plugin, f"libnccl-net-{plugin}.so")] or ["libnccl-net.so"]:
+    stems = nccl.flavour().plugins
+    named = [form for plugin in wanted for form in (plugin, *(f"{stem}-{plugin}.so" for stem in stems))]
+    for name in named or [f"{stem}.so" for stem in stems]:
         try:
             yield ctypes.CDLL(name, os.RTLD_LAZY)
         except OSError as error:

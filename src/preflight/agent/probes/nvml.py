@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import os
-import pwd
 from typing import Any, Iterator
 
 from ..records.gpu import Gpu, GpuProcess, Nvml, NvmlCode, NvmlError
-from . import probe, sysfs
+from . import probe
+from .gpu_processes import described
 
 _SINCE_LOAD = 0
 _NVLINK_COUNT = 91
 _RECOVERY_ACTION = 230
 _MOST_NVLINKS = 18
 _PEER_READS, _PEER_OK = 0, 0
-_LONGEST_PROCESS_NAME = 15
 
 
 @probe("nvml")
@@ -138,22 +135,9 @@ def _read_use(device: GpuHandle) -> None:
     gpu = device.gpu
     gpu.compute_mode = device.get("ComputeMode")
     gpu.processes, gpu.graphics_processes = (
-        running and [_described(GpuProcess(process.pid, process.usedGpuMemory)) for process in running]
+        running and [described(GpuProcess(process.pid, process.usedGpuMemory)) for process in running]
         for running in (device.get("ComputeRunningProcesses_v3"), device.get("GraphicsRunningProcesses_v3"))
     )
-
-
-def _described(process: GpuProcess) -> GpuProcess:
-    status = sysfs.fields(f"/proc/{process.pid}/status")
-    if not status:  # hidden or gone
-        return process
-    process.name, process.user = status["Name"], status["Uid"].split()[0]
-    if len(process.name) == _LONGEST_PROCESS_NAME:  # only then, since reading a stuck process's command may hang
-        program = os.path.basename((sysfs.text(f"/proc/{process.pid}/cmdline") or "").partition("\0")[0])
-        process.name = program if program.startswith(process.name) else process.name
-    with contextlib.suppress(KeyError):
-        process.user = pwd.getpwuid(int(process.user)).pw_name
-    return process
 
 
 def _read_memory_health(device: GpuHandle) -> None:

@@ -1,11 +1,16 @@
-"""What NVML and the PCI bus say about a node's GPUs."""
+"""What the driver and the PCI bus say about a node's GPUs."""
 
 from __future__ import annotations
 
 from dataclasses import field
 from enum import IntEnum
+from typing import Literal
 
 from .wire import Record
+
+VendorName = Literal["nvidia", "amd"]
+# What a check reads of a GPU, whichever calls or files that takes.
+Reading = Literal["repairs", "ecc", "recovery", "throttle", "temperature", "pcie", "links", "fabric", "memory", "mode"]
 
 
 class NvmlCode(IntEnum):
@@ -37,8 +42,16 @@ class GpuProcess(Record):
     user: str | None = None
 
 
+class BadPages(Record):
+    """Of a driver that keeps its own limit on them."""
+
+    retired: int
+    pending: int
+    failed: int
+
+
 class Gpu(Record):
-    """A reading is None when its call failed; `errors` then has the reason, under the call's name."""
+    """Of any vendor. A reading is None if it has no such thing, or for a reason that is in `errors` or `unread`."""
 
     index: int
     uuid: str | None = None
@@ -48,7 +61,7 @@ class Gpu(Record):
     capability: str | None = None
     mig_enabled: bool | None = None
     mig_uuids: list[str] = field(default_factory=list)
-    errors: dict[str, NvmlError] = field(default_factory=dict)
+    errors: dict[str, NvmlError] = field(default_factory=dict)  # by NVML's call
     memory_used_bytes: int | None = None  # with what the driver reserves
     processes: list[GpuProcess] | None = None
     compute_mode: int | None = None  # 0 default, 2 prohibited, 3 one process at a time
@@ -63,7 +76,7 @@ class Gpu(Record):
     celsius: int | None = None
     power_state: int | None = None
     pcie_width: int | None = None
-    nvlinks: list[bool] | None = None  # whether each link that the GPU has is up
+    nvlinks: list[bool] | None = None  # whether each link to other GPUs, NVLink or XGMI, is up
     fabric_state: int | None = None  # 0 no fabric, 1 not started, 2 in progress, 3 complete
     fabric_status: int | None = None
     recovery_action: int | None = None
@@ -77,6 +90,18 @@ class Gpu(Record):
     fabric_cluster: str | None = None  # only where NVLink reaches other nodes
     fabric_clique: int | None = None
     peer_to_peer: bool | None = None  # whether the driver lets it read another GPU's memory
+    vendor: VendorName = "nvidia"
+    unread: dict[Reading, str] = field(default_factory=dict)  # why its file gave nothing
+    off_the_bus: bool | None = None  # by its PCI configuration space
+    ecc_deferred: int | None = None  # not corrected, in data that nothing has read yet
+    ecc_blocks: list[str] = field(default_factory=list)  # the parts of the chip that had the uncorrected ones
+    bad_pages: BadPages | None = None
+    slowdown_celsius: int | None = None
+    memory_celsius: int | None = None
+    memory_slowdown_celsius: int | None = None
+    hive: int | None = None  # which of the node's groups of linked GPUs it is in, from 1; 0 is none
+    partitioning: str | None = None  # such as CPX/NPS4
+    partitions: int | None = None  # that this process was given. Each is a device to the runtime
 
 
 class Nvml(Record):
@@ -103,15 +128,17 @@ class Xid(Record):
     age_seconds: float
     text: str
     switch: bool = False  # an SXid, of the NVSwitch at that bus id
+    name: str | None = None  # in place of the code, where the driver has none
 
 
 class KernelLog(Record):
     readable: bool
     xids: list[Xid] = field(default_factory=list)
+    amdgpu: list[Xid] = field(default_factory=list)
 
 
 class GpuBus(Record):
-    """GPUs as the kernel sees them, whatever NVML says."""
+    """One vendor's GPUs as the kernel sees them, whatever their driver says."""
 
     gpus: list[PciGpu]
     module_loaded: bool
@@ -127,3 +154,5 @@ class GpuBus(Record):
     imex_channels: int | None = None  # through which GPUs share memory with other nodes
     persistence_daemon: bool | None = None
     wsl: bool = False  # the driver is Windows's
+    vendor: VendorName = "nvidia"
+    unchecked: list[str] = field(default_factory=list)  # a name for each of the node's other accelerators

@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Literal
 
+from .amd import Amdgpu
 from .gpu import GpuBus, KernelLog, Nvml
 from .network import Network, OwnName
 from .rdma import Adapter, GpuDirect, PluginAdapters, Verbs
 from .wire import Record, Trouble
 
-_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "OMPI_MCA_", "UCX_", "FI_", "MASTER_")
-_RECORDED_NAMES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_RECORDED_PREFIXES = ("NCCL_", "RCCL_", "GLOO_", "TORCH_NCCL_", "OMPI_MCA_", "UCX_", "FI_", "MASTER_")
+CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_RECORDED_NAMES = (
+    *(*CHOOSE_GPUS, "CUDA_DEVICE_ORDER", "HSA_NO_SCRATCH_RECLAIM", "HSA_FORCE_FINE_GRAIN_PCIE"),
+    *("HSA_ENABLE_IPC_MODE_LEGACY", "HSA_ENABLE_SDMA", "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK"),
+)
 
 
 def is_recorded(variable: str) -> bool:
@@ -181,3 +186,5 @@ class Survey(Record):
     plugin_adapters: PluginAdapters | None = None
     gpudirect: GpuDirect | None = None
     troubles: dict[str, Trouble] = field(default_factory=dict)
+    amdgpu: Amdgpu | None = None
+    peer_memory_symbol: bool | None = None  # whether the kernel lets RDMA adapters reach AMD GPUs' memory

@@ -115,7 +115,7 @@ def _send(launch: Launch, options: list[Option], settings: Variables, by_slurm: 
     for item in [*listed, *(option.value for option in options if option.name == "x")]:
         own |= _named(item, launch.env, wildcards=not mca.has_own_runtime(launch.mpi_version or ""))
     if by_slurm:
-        launch.withhold(["CUDA_VISIBLE_DEVICES"], slurm.SETS_VISIBLE_DEVICES)
+        launch.withhold(slurm.VISIBLE_DEVICES, slurm.SETS_VISIBLE_DEVICES)
     elif not all(map(route.is_this_machine, launch.hosts)):
         launch.pass_only(starting_with(("OMPI_",), launch.env), "mpirun sends other nodes only what -x names")
     launch.env = launch.env | own

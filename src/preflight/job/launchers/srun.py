@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from preflight.agent.records.node import CHOOSE_GPUS
+from preflight.hook.devices import KFD_PROPERTIES
 from preflight.job import slurm
 from preflight.job.environment import CALLER, COMMAND, Variables, sourced
 from preflight.job.hosts import parse_hosts
@@ -30,7 +32,14 @@ _MARK = "preflight-task"
 _REPORT = f"""
 devices=
 for device in /dev/nvidia[0-9]*; do [ -r "$device" ] && devices="$devices,${{device#/dev/nvidia}}"; done
-echo "{_MARK} $SLURMD_NODENAME $SLURM_LOCALID ${{devices:-,}} ${{CUDA_VISIBLE_DEVICES-unset}}"
+visible=${{CUDA_VISIBLE_DEVICES-unset}} first=unset
+if [ -z "$devices" ] && [ -e /dev/kfd ] && [ ! -e /dev/nvidiactl ]; then
+    for minor in $(cat {KFD_PROPERTIES} 2>/dev/null | sed -n 's/^drm_render_minor //p'); do
+        [ -r "/dev/dri/renderD$minor" ] && devices="$devices,$minor"
+    done
+    visible=${{HIP_VISIBLE_DEVICES-$visible}} first=${{ROCR_VISIBLE_DEVICES-unset}}
+fi
+echo "{_MARK} $SLURMD_NODENAME $SLURM_LOCALID ${{devices:-,}} $visible|$first"
 """
 
 
@@ -60,8 +69,8 @@ def read(command: Command) -> Launch:
     launch.agents_in_image = in_image
     launch.srun_context += [option.word for option in options if _FOR_THE_AGENTS.fullmatch(option.name)]
     trial = [option.word for option in options if not _NOT_FOR_THE_TRIAL.fullmatch(option.name)]
-    if visible := launch.env.get("CUDA_VISIBLE_DEVICES"):  # set behind srun, so it holds
-        trial += ["/usr/bin/env", f"CUDA_VISIBLE_DEVICES={visible.value}"]
+    if chosen := [f"{name}={launch.env[name].value}" for name in CHOOSE_GPUS if name in launch.env]:
+        trial += ["/usr/bin/env", *chosen]  # set behind srun, so they hold
     if not launch.nodes_to_come:
         trial_env = {name: value for name, value in env.items() if not _NOT_FOR_THE_TRIAL.fullmatch(name)}
         launch.find_hosts = functools.partial(_ask_srun, trial, trial_env)
@@ -106,7 +115,7 @@ def _step(export: str, command: Command) -> Launch:
             if name in items or name.startswith("SLURM_") or (name, variable.source) == ("PATH", CALLER)
         }
         step.pass_only(sent | own, "srun passes on only what --export or SLURM_EXPORT_ENV names")
-    step.withhold(["CUDA_VISIBLE_DEVICES"], slurm.SETS_VISIBLE_DEVICES)
+    step.withhold(slurm.VISIBLE_DEVICES, slurm.SETS_VISIBLE_DEVICES)
     return step
 
 
@@ -141,7 +150,8 @@ def tasks_by_host(options: list[str], env: Mapping[str, str]) -> dict[str, list[
     if done.returncode:
         raise ChildProcessError(next(iter(done.stderr.splitlines()), f"srun exited with status {done.returncode}"))
     found = defaultdict(list)
-    for host, local_id, devices, visible in re.findall(rf"{_MARK} (\S+) (\d+) (\S+) (.*)", done.stdout):
-        task = Task.seeing(int(local_id), re.findall("[0-9]+", devices), None if visible == "unset" else visible)
+    for host, local_id, devices, *values in re.findall(rf"{_MARK} (\S+) (\d+) (\S+) (.*)\|(.*)", done.stdout):
+        visible, first = (None if value == "unset" else value for value in values)
+        task = Task.seeing(int(local_id), re.findall("[0-9]+", devices), visible, first)
         found[host].append(task)
     return {host: sorted(tasks, key=lambda task: task.local_id) for host, tasks in found.items()}

@@ -25,7 +25,7 @@ _PATH = re.compile(
 )
 _CHOSEN_BY_PEOPLE = re.compile(r"^(GpuProcess|Profile)\.name$|^(Variable|Floor)\.source$|\.(holder|arguments)$")
 _PROCESS_IN_XID = re.compile(r"pid=\S+ name=([^,]+)")
-_PRODUCT = re.compile(r"^Gpu\.name$|\.(driver|model|gpu_model)$")
+_PRODUCT = re.compile(r"^Gpu\.name$|^GpuBus\.unchecked$|\.(driver|model|gpu_model)$")
 _DEVICE = re.compile(r"^Adapter\.name$|\.interface$")
 # These hold no host, even if one is called eth0, ssh or network.
 _NEVER_A_HOST = re.compile(

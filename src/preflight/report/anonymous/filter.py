@@ -33,8 +33,8 @@ _PLACED = rf"(?<![\w.-]){_NAME}(?=:\d+:\d+ \[\d+\] )|(?:_ADDR|COMM_ID|HOSTID)=(?
 _NO_MACHINE = re.compile(r"localhost|rank\d+|\d+")
 _SYSTEM_TREE = re.compile(r"^/(proc|sys|dev(?!/(shm|mapper|disk)/))/.*|(?<=-packages/)(torch|nvidia|triton)/.*")
 _SYSTEM_NAME = re.compile(
-    r"|\.\.?|~|usr|local|s?bin|lib(64)?|etc|opt|var|run|tmp|home|mnt|dev|shm|proc|sys|hosts|\.?nccl\.conf|\.ssh|\.cache"
-    r"|(site|dist)-packages|python[\d.]*|cuda[\d.-]*|\w+-linux-gnu|lib(nccl|cud|nv|torch|c10|ibverbs|fabric)[\w-]*\.so[\d.]*"
+    r"|\.\.?|~|usr|local|s?bin|lib(64)?|etc|opt|var|run|tmp|home|mnt|dev|shm|proc|sys|hosts|\.?[nr]ccl\.conf|\.ssh|\.cache"
+    r"|(site|dist)-packages|python[\d.]*|cuda[\d.-]*|\w+-linux-gnu|lib([nr]ccl|cud|nv|torch|c10|ibverbs|fabric)[\w-]*\.so[\d.]*"
     rf"|(pci)?{_HEX}{{4,8}}:{_HEX}{{2}}(:{_HEX}{{2}}\.\d)?"
 )
 _EXTENSION = re.compile(r"\.(py|sh|so|conf|toml|json|ya?ml|xml|env|log|txt)$")

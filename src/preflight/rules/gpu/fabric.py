@@ -8,7 +8,7 @@ from preflight.analysis.findings import JOB, NODE, Finding, fail, warn
 from preflight.analysis.view import Cluster, Node, majority, remembered
 from preflight.facts import NOTHING
 from preflight.judging.causes import caused
-from preflight.judging.gpus import REBOOT, NoReading, gpu_check, lacks
+from preflight.judging.gpus import REBOOT, NoReading, gpu_check
 from preflight.models.settings import integer
 from preflight.rules.gpu.devices import driver, lost
 
@@ -54,8 +54,8 @@ def _cliques(cluster: Cluster) -> dict[str, list[int | None]]:
 
 
 @gpu_check("gpu.fabric", "Has each GPU joined the NVSwitch fabric, and is it well there?",
-    blames=[NODE, JOB], needs=["nvml", "gpu_bus"], after=[driver], consults=[lost], disturbs=NOTHING,
-    foresees=["fabric-manager"], fine="the fabric is up", calls=["GpuFabricInfoV", "GpuFabricInfo"])  # fmt: skip
+    blames=[NODE, JOB], needs=["gpus", "gpu_bus"], after=[driver], consults=[lost], disturbs=NOTHING,
+    foresees=["fabric-manager"], fine="the fabric is up", reads="fabric")  # fmt: skip
 def fabric(node: Node, gpu: Gpu) -> Finding | None:
     """From Hopper on. Until a GPU is registered, CUDA fails on it with error 802. One that knows of no fabric fails
     if others on the same kind of board are in one. Where NVLink joins the nodes of a rack, the job is warned if they
@@ -91,7 +91,7 @@ def _outside(node: Node, gpu: Gpu) -> str | None:
         return f"{_STATES[gpu.fabric_state]} with the NVSwitch fabric"
     if gpu.fabric_state:
         return f"could not join the NVSwitch fabric (status {gpu.fabric_status})" if gpu.fabric_status else None
-    knows_none = gpu.fabric_state == 0 or lacks(gpu, "GpuFabricInfoV", "GpuFabricInfo")
+    knows_none = gpu.fabric_state == 0 or node.vendor.lacks(gpu, "fabric")
     if knows_none and not gpu.mig_enabled and (gpu.name, gpus_on_board(node)) in _boards_in_a_fabric(node.cluster):
         return "knows of no NVSwitch fabric, while its peers are in one"
     return None

@@ -2,7 +2,7 @@
 
 import statistics
 
-from preflight.agent.records.gpu import Gpu
+from preflight.agent.records.gpu import BadPages, Gpu
 from preflight.analysis.findings import NODE, Finding, Skip, fail, passed, warn
 from preflight.analysis.view import Node, remembered
 from preflight.facts import NOTHING
@@ -24,11 +24,14 @@ _HOT_CELSIUS, _HOTTER_BY_CELSIUS = 70, 30
 
 
 @gpu_check("gpu.remap", "Is a repair of GPU memory pending, or has one failed?",
-    blames=[NODE], needs=["nvml"], after=[driver], consults=[lost], disturbs=NOTHING, foresees=["gpu-ecc"],
-    contained=True, fine="no memory repair pending", calls=["RemappedRows", "RetiredPagesPendingStatus"])  # fmt: skip
+    blames=[NODE], needs=["gpus"], after=[driver], consults=[lost], disturbs=NOTHING, foresees=["gpu-ecc"],
+    contained=True, fine="no memory repair pending", reads="repairs")  # fmt: skip
 def remap(node: Node, gpu: Gpu) -> Finding | None:
     """Row remapping since Ampere, page retirement before, and on the newest GPUs the repair of a channel or a TPC.
-    Rows that were remapped in the past are no fault."""
+    Rows that were remapped in the past are no fault. Nor are the pages that AMD's driver has retired, since it keeps
+    its own limit; one that it has yet to retire is a warning."""
+    if gpu.bad_pages:
+        return _of_bad_pages(gpu.bad_pages)
     if gpu.remap_pending is None and gpu.retirement_pending is None and gpu.repair_pending is None:
         raise NoReading
     if gpu.remap_failed:
@@ -45,20 +48,35 @@ def remap(node: Node, gpu: Gpu) -> Finding | None:
     return None
 
 
+def _of_bad_pages(pages: BadPages) -> Finding | None:
+    if pages.failed:
+        return fail(NODE, f"failed to retire {count(pages.failed, 'bad page')} of memory", _REPLACE)
+    if pages.pending:
+        return warn(
+            NODE, f"has yet to retire {count(pages.pending, 'bad page')} of memory", f"when it is free, {REBOOT}"
+        )
+    return None
+
+
 @gpu_check("gpu.ecc", "Has GPU memory had errors that could not be corrected?",
-    blames=[NODE], needs=["nvml"], after=[driver], consults=[lost, remap], disturbs=NOTHING, foresees=["gpu-ecc"],
-    contained=True, fine="no ECC error", calls=["TotalEccErrors"])  # fmt: skip
+    blames=[NODE], needs=["gpus"], after=[driver], consults=[lost, remap], disturbs=NOTHING, foresees=["gpu-ecc"],
+    contained=True, fine="no ECC error", reads="ecc")  # fmt: skip
 def ecc(node: Node, gpu: Gpu) -> Finding | None:
     """Counts since the driver was loaded, never lifetime totals. Corrected errors warn only in tens of millions.
-    Without persistence mode the counts start again whenever the GPU is left alone, and the pass says so."""
+    Without persistence mode the counts start again whenever the GPU is left alone, and the pass says so. AMD counts
+    for each part of the chip, and also deferred errors, in data that nothing has read yet, which warn."""
     if gpu.sram_threshold_exceeded:
         return fail(NODE, "has had more SRAM errors than NVIDIA allows", _REPLACE)
     if not node.rules.expect.ecc if gpu.ecc_enabled is False else gpu.ecc_uncorrected is None:
         raise NoReading
     if gpu.ecc_uncorrected:
         errors = count(gpu.ecc_uncorrected, "uncorrectable ECC error")
-        fix = f"{reset_advice(gpu)}; replace it if more follow"
-        return fail(NODE, f"has had {errors} since the driver loaded", fix)
+        where = f" in {' and '.join(gpu.ecc_blocks)}" if gpu.ecc_blocks else ""
+        fix = f"{node.vendor.after_ecc_errors(gpu)}; replace it if more follow"
+        return fail(NODE, f"has had {errors}{where} since the driver loaded", fix)
+    if gpu.ecc_deferred:
+        summary = f"has had {count(gpu.ecc_deferred, 'deferred ECC error')} since the driver loaded"
+        return warn(NODE, summary, f"when it is free, {node.vendor.after_ecc_errors(gpu)}")
     if (gpu.ecc_corrected or 0) > node.rules.thresholds.corrected_ecc_errors:
         return warn(NODE, f"has corrected {gpu.ecc_corrected:,} ECC errors", "plan to replace the GPU")
     if gpu.ecc_enabled is False:
@@ -70,8 +88,8 @@ def ecc(node: Node, gpu: Gpu) -> Finding | None:
 
 
 @gpu_check("gpu.recovery", "Does the driver itself ask for a reset or a reboot?",
-    blames=[NODE], needs=["nvml"], after=[driver], consults=[lost, remap, ecc], disturbs=NOTHING,
-    contained=True, fine="the driver asks for no recovery", calls=["FieldValues"])  # fmt: skip
+    blames=[NODE], needs=["gpus"], after=[driver], consults=[lost, remap, ecc], disturbs=NOTHING,
+    contained=True, fine="the driver asks for no recovery", reads="recovery")  # fmt: skip
 def recovery(node: Node, gpu: Gpu) -> Finding | None:
     """The recovery action that recent drivers keep for each GPU."""
     if gpu.recovery_action is None:
@@ -87,10 +105,17 @@ def recovery(node: Node, gpu: Gpu) -> Finding | None:
 
 
 @gpu_check("gpu.throttle", "Is a GPU being slowed by heat or by its power supply?",
-    blames=[NODE], needs=["nvml"], after=[driver], consults=[lost], disturbs=NOTHING, fine="no slowdown",
-    calls=["CurrentClocksEventReasons", "CurrentClocksThrottleReasons"])  # fmt: skip
+    blames=[NODE], needs=["gpus"], after=[driver], consults=[lost], disturbs=NOTHING, fine="no slowdown",
+    reads="throttle")  # fmt: skip
 def throttle(node: Node, gpu: Gpu) -> Finding | None:
-    """Being idle, application clocks and the power cap are normal, and are ignored."""
+    """Being idle, application clocks and the power cap are normal, and are ignored. A GPU or its memory that has
+    reached the temperature at which it slows down counts too."""
+    for part, now, limit in (
+        ("it", gpu.celsius, gpu.slowdown_celsius),
+        ("its memory", gpu.memory_celsius, gpu.memory_slowdown_celsius),
+    ):
+        if now and limit and now >= limit:
+            return warn(NODE, f"is slowed down by heat: {part} is at {now} °C, and the limit is {limit} °C", _COOLING)
     if gpu.clock_reasons is None:
         raise NoReading
     for bit, cause, fix in _SLOWDOWNS:
@@ -101,8 +126,8 @@ def throttle(node: Node, gpu: Gpu) -> Finding | None:
 
 
 @gpu_check("gpu.temperature", "Is an idle GPU far hotter than the others?",
-    blames=[NODE], needs=["nvml", "gpu_bus"], after=[driver], consults=[lost, throttle], disturbs=NOTHING,
-    fine="no idle GPU is hot", calls=["Temperature"])  # fmt: skip
+    blames=[NODE], needs=["gpus", "gpu_bus"], after=[driver], consults=[lost, throttle], disturbs=NOTHING,
+    fine="no idle GPU is hot", reads="temperature")  # fmt: skip
 def temperature(node: Node, gpu: Gpu) -> Finding | None:
     """At 70 °C or more, and 30 °C above the node's other idle GPUs of that model. It will slow down under load."""
     idle = _idle_gpus(node)

@@ -1,22 +1,19 @@
-"""How each GPU is attached: PCIe and NVLink."""
+"""How each GPU is attached: PCIe, and NVLink or XGMI."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import product
 
 from preflight.agent.records.gpu import Gpu
-from preflight.analysis.findings import NODE, Finding, Skip, fail, warn
+from preflight.analysis.findings import NODE, Finding, Skip, fail, passed, warn
 from preflight.analysis.view import Cluster, Node, majority, remembered
 from preflight.facts import NOTHING
 from preflight.judging.declare import first_failed
-from preflight.judging.gpus import REBOOT, NoReading, gpu_check, lacks, reset_advice
+from preflight.judging.gpus import REBOOT, NoReading, gpu_check, reset_advice
 from preflight.rules.gpu.devices import driver, is_of_the_profile, lost
 from preflight.rules.gpu.fabric import fabric, gpus_on_board
 from preflight.rules.gpu.health import recovery
 from preflight.rules.gpu.xid import xid
-
-_SOCKETED = re.compile(r"SXM|HBM3|GH200")
 
 
 def _width(gpu: Gpu) -> int | None:
@@ -53,13 +50,18 @@ def on_an_nvlink_board(node: Node, gpu: Gpu) -> bool:
     """Unlike a card, which has NVLink only with a bridge. A virtual machine may get such GPUs without their links."""
     bus = node.facts.gpu_bus
     switched = (bus and bus.switches) or any(own.fabric_state for own in node.own_gpus)
-    socketed = _SOCKETED.search(gpu.name or "") and bus and not bus.virtual_machine
+    socketed = node.vendor.is_socketed(gpu) and bus and not bus.virtual_machine
     return gpus_on_board(node) > 1 and bool(switched or socketed)
 
 
+def _is_outside_the_hive(node: Node, gpu: Gpu) -> bool:
+    usual = majority(own.hive for own in node.gpus if own.name == gpu.name)
+    return bool(usual) and gpu.hive != usual and on_an_nvlink_board(node, gpu)
+
+
 @gpu_check("gpu.pcie", "Is a GPU's PCIe link narrower than it should be?",
-    blames=[NODE], needs=["nvml"], after=[driver], consults=[lost], disturbs=NOTHING,
-    fine="PCIe links as wide as expected", calls=["CurrPcieLinkWidth"])  # fmt: skip
+    blames=[NODE], needs=["gpus"], after=[driver], consults=[lost], disturbs=NOTHING,
+    fine="PCIe links as wide as expected", reads="pcie")  # fmt: skip
 def pcie(node: Node, gpu: Gpu) -> Finding | None:
     """Held against the profile, or against GPUs of the same model; never against the card's maximum, since many
     healthy servers wire x8. The generation drops when a GPU is idle, so it isn't judged. Some cards
@@ -79,16 +81,21 @@ def pcie(node: Node, gpu: Gpu) -> Finding | None:
     return warn(NODE, summary, "reseat the GPU and its riser")
 
 
-@gpu_check("gpu.nvlink", "Are the GPU's NVLinks up?",
-    blames=[NODE], needs=["nvml", "gpu_bus"], after=[driver], consults=[lost, xid, recovery, fabric], disturbs=NOTHING,
-    foresees=["nvlink"], contained=True, fine="NVLinks up", calls=["NvLinkState"])  # fmt: skip
+@gpu_check("gpu.nvlink", "Are the GPU's NVLinks or XGMI links up?",
+    blames=[NODE], needs=["gpus", "gpu_bus"], after=[driver], consults=[lost, xid, recovery, fabric], disturbs=NOTHING,
+    foresees=["nvlink"], contained=True, fine="links up", reads="links")  # fmt: skip
 def nvlink(node: Node, gpu: Gpu) -> Finding | None:
     """Fewer up than on its peers is a warning, as is none on a board that is built around them. Fewer than the
     profile expects is a failure. A GPU that reports no link has none up. A PCIe card needs no bridge, unless the same
-    slot of the other nodes has one."""
+    slot of the other nodes has one. AMD's driver tells the links' state only from MI300 on, but a GPU that is
+    outside its board's XGMI hive is a warning on any."""
     if cause := first_failed(node, [fabric], on=lambda failure: failure.device is None):
         raise Skip(f"moot after {cause}")
-    unanswered = gpu.nvlinks is None and "nvmlDeviceGetNvLinkState" in gpu.errors and not lacks(gpu, "NvLinkState")
+    link = node.vendor.link
+    if _is_outside_the_hive(node, gpu):
+        fix = f"{REBOOT}; if it stays outside, have its baseboard checked"
+        return warn(NODE, f"has no {link} to the node's other GPUs, which are one hive", fix)
+    unanswered = gpu.nvlinks is None and not node.vendor.lacks(gpu, "links")
     is_display_card = gpu.nvlinks is None and any(own.nvlinks and own.name != gpu.name for own in node.gpus if gpu.name)
     if gpu.mig_enabled or unanswered or is_display_card:
         raise NoReading
@@ -98,17 +105,17 @@ def nvlink(node: Node, gpu: Gpu) -> Finding | None:
     if built_in and not wanted:  # such a board wires all alike, so two are enough to compare
         wanted = max(_links_up(own) or 0 for own in node.gpus if own.name == gpu.name) if len(node.gpus) > 1 else None
     if wanted:
-        summary = f"has {up} NVLinks up, and {'the profile expects' if expected else 'its peers have'} {wanted}"
+        summary = f"has {up} {link}s up, and {'the profile expects' if expected else 'its peers have'} {wanted}"
     elif built_in and not up:
-        summary, wanted = "has no NVLink up, on a board that joins its GPUs by NVLink", 1
+        summary, wanted = f"has no {link} up, on a board that joins its GPUs by {link}", 1
     elif not any(map(_links_up, node.gpus)):
-        raise Skip("no NVLink is up, and neither a profile nor a peer says that one should be")
+        raise Skip(f"no {link} is up, and neither a profile nor a peer says that one should be")
     elif up and wanted is None:
         raise NoReading("no profile, and too few GPUs to compare")
     elif not up:
         raise NoReading
     if up >= (wanted or 0):
-        return None
+        return passed(f"{link}s up")
     down = ", ".join(str(link) for link, active in enumerate(gpu.nvlinks or []) if not active)
     fix = f"{reset_advice(gpu)}; if the links stay down, reseat or replace the GPU"
     finding = (fail if expected else warn)(NODE, summary, fix, evidence={"links down": down or "all"})

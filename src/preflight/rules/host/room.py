@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from preflight.analysis.findings import JOB, NODE, Finding, Skip, fail, passed, warn
 from preflight.analysis.view import Cluster, Node, majority, remembered
 from preflight.facts import NOTHING
+from preflight.judging.causes import reported
 from preflight.judging.declare import node_check
 from preflight.models.settings import integer
 from preflight.units import count, size
@@ -41,7 +42,9 @@ def shm(node: Node) -> Iterator[Finding]:
     pools = node.ranks * _PROXY_POOL_BYTES if node.cluster.multi_node else 0
     if space.total_bytes and space.free_bytes < pools:
         problem = fail if node.nccl_version >= (2, 30, 0) else warn
-        yield problem(JOB, f"{free}, and NCCL needs up to {size(pools)} for {count(node.ranks, 'rank')}", fix)
+        yield problem(
+            JOB, f"{free}, and {node.vendor.library} needs up to {size(pools)} for {count(node.ranks, 'rank')}", fix
+        )
     elif (
         space.total_bytes
         and space.free_bytes < node.rules.thresholds.shm_gib * 2**30
@@ -97,7 +100,8 @@ def _usual_gib(cluster: Cluster) -> int | None:
     blames=[NODE, JOB], needs=["host"], disturbs=NOTHING, foresees=["killed"])  # fmt: skip
 def memory(node: Node) -> Iterator[Finding]:
     """Less than the profile expects fails, and a little less than most peers have, as after a lost DIMM, warns. So
-    does under 5% available, or a cgroup that leaves a rank under 1 GiB."""
+    does under 5% available, or a cgroup that leaves a rank under 1 GiB. On AMD nodes, so does automatic NUMA
+    balancing."""
     host, expected, usual = node.host, node.rules.expect.memory_gib, _usual_gib(node.cluster)
     if host.memory_bytes is None:
         raise Skip("this system has no /proc/meminfo")
@@ -117,4 +121,6 @@ def memory(node: Node) -> Iterator[Finding]:
     if host.cgroup_memory_bytes and host.cgroup_memory_bytes < _MEMORY_PER_RANK_BYTES * node.ranks:
         summary = f"the cgroup allows {size(host.cgroup_memory_bytes)} for {count(node.ranks, 'rank')}"
         yield warn(JOB, summary, "ask for more memory, as with srun --mem=0")
+    for wish in node.vendor.host_wishes(node.facts) if node.cluster.backend == "nccl" else ():
+        yield reported(wish, node.vendor, warn)
     yield passed("memory is free")

@@ -47,5 +47,5 @@ def acs(node: Node) -> Iterator[Finding]:
         raise Skip("only root may read it")
     if bus.redirecting_bridges:
         summary = f"ACS is on at {count(len(bus.redirecting_bridges), 'PCIe switch port')} above the GPUs"
-        yield caused("acs", summary, warn, evidence={"bridges": " ".join(bus.redirecting_bridges)})
+        yield caused("acs", summary, warn, node.vendor, evidence={"bridges": " ".join(bus.redirecting_bridges)})
     yield passed("ACS is off")

@@ -9,18 +9,10 @@ from preflight.analysis.view import Node
 from preflight.facts import NOTHING
 from preflight.judging.declare import node_check
 from preflight.models import gid
-from preflight.models.settings import NEWEST, Version, dotted, integer
+from preflight.models.settings import NEWEST, dotted, integer
 from preflight.rules.gpu.devices import driver
 from preflight.rules.rdma.common import fatal, ports_in_use
 
-# The releases of NCCL that know peermem by each mark.
-_PEER_MEMORY: dict[str, tuple[Version, Version]] = {
-    "nv_mem": ((0, 0, 0), (3, 0, 0)),
-    "nvidia-peermem": ((2, 9, 8), (2, 21, 5)),
-    "nv_mem_nc": ((2, 22, 3), (3, 0, 0)),
-    "nvidia_peermem": ((2, 23, 4), (3, 0, 0)),
-}
-_WITHOUT_GPUDIRECT = ("GeForce", "GB10")  # parts of names, for when CUDA isn't asked
 _STUCK_AT = {"link_downed": 255, "link_error_recovery": 255, "local_link_integrity_errors": 15}
 
 
@@ -60,40 +52,48 @@ def gid_choice(node: Node) -> Iterator[Finding]:
     blames=[NODE, JOB], needs=["gpu_bus", "verbs"], after=[driver], disturbs=NOTHING, foresees=["acs"])  # fmt: skip
 def gpudirect(node: Node) -> Iterator[Finding]:
     """Through nvidia-peermem or through DMA-BUF; either is enough. With neither, every message is copied through
-    the host's memory. CUDA has the last word on what the GPU supports, and is asked only before an all-reduce."""
+    the host's memory. CUDA has the last word on what the GPU supports, and is asked only before an all-reduce. RCCL
+    goes through amdgpu's peer memory, and uses DMA-BUF only with NCCL_DMABUF_ENABLE=1."""
     ports_in_use(node)
     hardware = {nic.adapter.name for nic in ports_that_matter(node) if nic.adapter.driver}
-    said = node.facts.gpudirect or GpuDirect()
+    said, vendor, ways = node.facts.gpudirect or GpuDirect(), node.vendor, node.vendor.direct_rdma
     if not hardware or not node.gpus:
         raise Skip("this hardware has no GPUDirect RDMA")
     if said.rdma is False:
         raise Skip("CUDA says that this GPU has no GPUDirect RDMA")
-    if said.rdma is None and any(part in (node.gpus[0].name or "") for part in _WITHOUT_GPUDIRECT):
+    if said.rdma is None and any(part in (node.gpus[0].name or "") for part in ways.lacking):
         raise Skip("this hardware has no GPUDirect RDMA")
 
     def through(way: str, confirmed: bool | None) -> Finding:
-        unconfirmed = f"{way} is in place; CUDA has not confirmed GPUDirect"
+        unconfirmed = f"{way} is in place; {vendor.runtime} has not confirmed GPUDirect"
         return passed(f"GPUDirect through {way}" if confirmed else unconfirmed)
 
     bus, verbs = node.need(node.facts.gpu_bus, "gpu_bus"), node.need(node.facts.verbs, "verbs")
-    if any(first <= node.nccl_version <= last for first, last in map(_PEER_MEMORY.__getitem__, bus.peer_memory)):
+    releases = [ways.marks[mark] for mark in bus.peer_memory]
+    if node.facts.peer_memory_symbol or any(first <= node.nccl_version <= last for first, last in releases):
         yield through("peermem", said.rdma)
         return
     if not node.open_rdma_ports:
         raise Skip("verbs can open no adapter")
-    cuda = (node.facts.nvml and node.facts.nvml.cuda_version) or 0
-    wanted = node.nccl_version >= (2, 13, 4) and integer(node.env.get("NCCL_DMABUF_ENABLE"), 1)
-    exports = cuda >= 11070 and bus.open_module is not False if said.dma_buf is None else said.dma_buf
-    if wanted and exports and hardware.intersection(verbs.dma_buf):
+    setting = node.env.get("NCCL_DMABUF_ENABLE")
+    wanted = integer(setting, ways.dma_buf_by_default or node.job.node_only)  # any job may turn it on
+    exports = vendor.exports_dma_buf(node.facts) if said.dma_buf is None else said.dma_buf
+    has_dma_buf = node.nccl_version >= (2, 13, 4) and exports and hardware.intersection(verbs.dma_buf)
+    if wanted and has_dma_buf:
         yield through("DMA-BUF", said.rdma and said.dma_buf)
+    elif ways.also_by_symbol and node.facts.peer_memory_symbol is None:
+        raise Skip("only the kernel's symbols could show peer memory, and they were not read")
+    elif has_dma_buf and not ways.dma_buf_by_default:
+        summary = f"there is no {ways.module} and DMA-BUF is off, so RDMA goes through the host's memory"
+        yield warn(JOB, summary, "export NCCL_DMABUF_ENABLE=1")
     elif node.has_efa:
         raise Skip("EFA's driver has its own way to GPU memory, which was not tried")
-    elif newer := [_PEER_MEMORY[mark][0] for mark in bus.peer_memory if _PEER_MEMORY[mark][0] > node.nccl_version]:
+    elif newer := [first for first, _ in releases if first > node.nccl_version]:
         summary = f"NCCL {dotted(node.nccl_version)} overlooks this peermem, so RDMA goes through the host's memory"
         yield warn(JOB, summary, f"use NCCL {dotted(max(newer))} or newer")
     else:
-        summary = "neither nvidia-peermem nor DMA-BUF is available, so RDMA goes through the host's memory"
-        yield warn(NODE, summary, "modprobe nvidia-peermem, or install NVIDIA's open kernel module")
+        summary = f"neither {ways.module} nor DMA-BUF is available, so RDMA goes through the host's memory"
+        yield warn(NODE, summary, ways.fix)
 
 
 @node_check("rdma.counters", "Are errors rising on a port?",

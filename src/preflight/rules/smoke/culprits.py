@@ -16,6 +16,7 @@ from preflight.job.hosts import fold
 from preflight.judging.causes import stated_cause
 from preflight.judging.culprits import Telling, tell
 from preflight.judging.gpus import named
+from preflight.models.vendors.vendor import Vendor
 from preflight.rules.smoke.cures import with_cure
 
 _ROWS = 8
@@ -33,7 +34,7 @@ def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> 
     def of_host(host: str) -> Finding:
         summary = f"passes alone, but not with others: {rounds.story(smallest[host], host)}"
         fix = "drain the node, and check its adapters, firewall and kernel log"
-        return _blamed([smallest[host], failed[0]], host, summary, fix)
+        return _blamed([smallest[host], failed[0]], cluster.all_nodes[host], summary, fix)
 
     findings = [
         _fails_alone(cluster.all_nodes[host], [smallest[host], failed[0]], counted, diagnosis)
@@ -55,12 +56,13 @@ def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> 
         shown = max((smallest[host] for host in finding.hosts), key=lambda round_: len(round_.ranks))
         finding.evidence |= _evidence(shown, failed[0])
         if finding.status is Status.FAIL:
-            cause = _cause([shown, failed[0]], finding.hosts)
+            vendor = cluster.all_nodes[finding.hosts[0]].vendor
+            cause = _cause([shown, failed[0]], finding.hosts, vendor)
             if cause and "cause" not in finding.evidence:  # no node stood out, but the ranks say what is wrong
                 finding.fix, finding.evidence["cause"] = cause.fix, cause.cause
                 if cause.blame == "job" and not (finding.links or finding.sides):
                     finding.blame = JOB
-            finding = with_cure(finding, cause, counted, whole_job=not proof)
+            finding = with_cure(finding, cause, counted, whole_job=not proof, vendor=vendor)
         yield finding
 
 
@@ -85,7 +87,7 @@ def _fails_alone(node: Node, failures: list[Round], counted: list[Round], diagno
     else:  # where every node fails the same way, the job is what they have in common
         cured = {tried.hosts: tried.passed for tried in switches.tried_on(diagnosis.members, counted)}
         hardware = cured.get(alone.hosts) is False and any(cured.values())
-    return _blamed(failures, node.name, summary, "drain the node, and read its kernel log" if hardware else None)
+    return _blamed(failures, node, summary, "drain the node, and read its kernel log" if hardware else None)
 
 
 def _peer_to_peer_hangs(node: Node, alone: Round, counted: list[Round]) -> bool:
@@ -95,9 +97,10 @@ def _peer_to_peer_hangs(node: Node, alone: Round, counted: list[Round]) -> bool:
     return troubles == {"hung"} and cures == [switches.PEER_TO_PEER] and "NCCL_P2P_LEVEL" not in node.env
 
 
-def _blamed(failures: list[Round], host: str, summary: str, node_fix: str | None) -> Finding:
+def _blamed(failures: list[Round], node: Node, summary: str, node_fix: str | None) -> Finding:
     """On the node, given a fix for that, unless another user or other settings would not meet its errors."""
-    cause = _cause(failures, [host])
+    host = node.name
+    cause = _cause(failures, [host], node.vendor)
     evidence = {"cause": cause.cause} if cause else {}
     # A cgroup that is out of memory kills without a word.
     killed = any(rank.trouble and "signal 9 " in rank.trouble.detail for rank in failures[0].ranks[host])
@@ -106,7 +109,7 @@ def _blamed(failures: list[Round], host: str, summary: str, node_fix: str | None
     return fail(JOB, summary, cause.fix if cause else _CHECK_THE_JOB, hosts=[host], evidence=evidence)
 
 
-def _cause(failures: list[Round], hosts: list[str]) -> Explanation | None:
+def _cause(failures: list[Round], hosts: list[str], vendor: Vendor) -> Explanation | None:
     """From the first of these rounds in which the hosts said anything. A repeat may be ended before they do."""
     for round_ in failures:
         ranks = [rank for host in hosts[:_ROWS] for rank in round_.ranks.get(host, ())]
@@ -115,7 +118,7 @@ def _cause(failures: list[Round], hosts: list[str]) -> Explanation | None:
             said += rank.warnings + rank.output
             said += [rank.trouble.detail] if rank.trouble and rank.trouble.kind != "hung" else []
         if said:
-            return stated_cause(said)
+            return stated_cause(said, vendor)
     return None
 
 

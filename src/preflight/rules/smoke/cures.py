@@ -6,22 +6,25 @@ from preflight.analysis.findings import NODE, Finding
 from preflight.explain.model import Explanation
 from preflight.facts import Round
 from preflight.job.hosts import fold
+from preflight.models.vendors.vendor import Vendor
 
 _ACS = "turn off PCIe ACS (lspci -vvv shows SrcValid+) and the IOMMU's translation (iommu=pt), on bare metal"
 _FABRIC = "check the adapters, their driver or plugin, and the fabric"
 _REPAIRS = {
     switches.MNNVL: "check IMEX with nvidia-imex-ctl -N, and that the job has an IMEX channel",
     switches.NVLS: "restart nvidia-fabricmanager and reset the GPUs, or use a newer NCCL",
-    switches.GPUDIRECT: f"{_ACS}, and check that nvidia-peermem fits the driver",
-    switches.PEER_TO_PEER: f"{_ACS}; with NVLink, read nvidia-smi nvlink -e",
-    switches.HOST_BUFFERS: "use a newer NCCL, and in Docker allow NUMA calls with --cap-add SYS_NICE",
+    switches.GPUDIRECT: _ACS + ", and check that {vendor.direct_rdma.module} fits the driver",
+    switches.PEER_TO_PEER: _ACS + "; with {vendor.link}, read {vendor.watch_links}",
+    switches.HOST_BUFFERS: "use a newer {vendor.library}, and in Docker allow NUMA calls with --cap-add SYS_NICE",
     switches.SHARED_MEMORY: "give all ranks of a node one /dev/shm that is large enough",
     switches.RDMA: _FABRIC,
     switches.IB: _FABRIC,
 }
 
 
-def with_cure(finding: Finding, cause: Explanation | None, counted: list[Round], whole_job: bool) -> Finding:
+def with_cure(
+    finding: Finding, cause: Explanation | None, counted: list[Round], whole_job: bool, vendor: Vendor
+) -> Finding:
     """The blame stays. `whole_job` is whether no hosts are left that could run without the switch."""
     tried = switches.tried_on(finding.hosts, counted)
     cures = {round_.switch if round_.passed else None for round_ in tried}
@@ -29,7 +32,7 @@ def with_cure(finding: Finding, cause: Explanation | None, counted: list[Round],
         finding.summary = f"{SWITCHES[cure]} is broken, as it passes with {cure}: {finding.summary}"
         finding.evidence["broken path"] = SWITCHES[cure]
         drain = "drain the node; " if finding.blame is NODE and not whole_job else ""
-        repair = cause.fix if cause else drain + _REPAIRS[cure]
+        repair = cause.fix if cause else drain + _REPAIRS[cure].format(vendor=vendor)
         finding.fix = repair if cure in repair else f"{repair}. Until then, set {cure}, which is slower"
         everywhere = switches.tried_on(counted[0].hosts, counted)
         if whole_job and all(round_.passed and round_.switch == cure for round_ in everywhere):

@@ -1,15 +1,14 @@
 """Who came to a meeting, and which nodes that makes."""
 
-import os
 import re
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec import Struct
 
 from preflight.agent.probes.context import identity
+from preflight.hook.devices import in_reach
 from preflight.job.meeting import Arrival, Peers
 from preflight.job.spec import Access, Job, Task
 
@@ -27,11 +26,7 @@ class Instance(Struct, eq=False):
 
     @classmethod
     def this(cls, job: Job, access: Access, peers: Peers) -> "Instance":
-        task = None
-        if peers.local_rank is not None:
-            devices = (path for path in Path("/dev").glob("nvidia[0-9]*") if os.access(path, os.R_OK))
-            numbers = [number for path in devices if (number := path.name.removeprefix("nvidia")).isdecimal()]
-            task = Task.seeing(peers.local_rank, numbers, access.env.get("CUDA_VISIBLE_DEVICES"))
+        task = None if peers.local_rank is None else Task.seeing(peers.local_rank, *in_reach(access.env))
         return cls(socket.gethostname(), identity(), peers.rank, peers.least, peers.most, job.nproc_per_node, task)
 
     def arrival(self, host: str, ranks_count: bool) -> Arrival:
