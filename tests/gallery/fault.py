@@ -31,6 +31,8 @@ class Fault(Expected):
 
     def applies_to(self, machine):
         has = traits(machine)
+        if self.concerns_peers and not (machine.port_faults or "amd" in self.needs):
+            return False
         return (
             all(has[word] for word in self.needs) and not any(map(has.__getitem__, self.unless)) and self._gpu(machine)
         )
@@ -80,8 +82,11 @@ def traits(machine):
     layers = {adapter.layer for adapter in compute}
     reads_the_log = job.root and not job.in_container and machine.driver.module != "none"
     return {
+        "nvidia": machine.driver.vendor == "nvidia",
+        "amd": machine.driver.vendor == "amd",
+        "xgmi": any(gpu.xgmi for gpu in machine.gpus.values()),  # whose state the driver tells
         "module": machine.driver.module != "none",
-        "recovery": answers["Field230"] == "0",
+        "recovery": answers.get("Field230") == "0",
         "ecc": "TotalEccErrors" in answers,
         "nvlink": "1" in answers.get("NvLinkState", ""),
         "nvswitch": any(other.part == "nvswitch" for other in machine.others.values()),
@@ -110,3 +115,7 @@ def traits(machine):
 
 
 FAULTS = {name: as_record(row, Fault) for name, row in read_table(FOLDER / "faults.toml").items()}
+FAULTS |= {
+    name: as_record(row | {"needs": ["amd", *row.get("needs", [])]}, Fault)
+    for name, row in read_table(FOLDER / "faults-amd.toml").items()
+}

@@ -38,6 +38,15 @@ class Gpu(Device, kw_only=True):
     graphics: dict[str, int] = {}
     nvml: dict[str, str] = {}  # see standins/nvml.c
     in_nvml: bool = True
+    # The rest are AMD's.
+    sysfs: dict[str, str] = {}  # the files of its folder
+    gfx: int = 0
+    hive: int = 0
+    xgmi: str = ""  # see amd_tree.metrics
+    slot_width: int = 16  # above its own PCIe switch
+    render_mode: int = 0o666
+    in_kfd: bool = True
+    answers: bool = True  # on the bus
 
 
 class Adapter(Device, kw_only=True):
@@ -55,7 +64,8 @@ class Adapter(Device, kw_only=True):
 
 class Driver(Struct):
     version: str
-    cuda: int
+    cuda: int = 0
+    vendor: Literal["nvidia", "amd"] = "nvidia"
     module: Literal["open", "proprietary", "none"] = "open"  # none: the GPUs are another system's, as under WSL
     peermem: bool = False
     init: str = "0"  # what nvmlInit answers
@@ -69,6 +79,8 @@ class Job(Struct):
     gpus: list[str] | None = None  # by default, all
     adapters: list[str] | None = None
     plugin: str = ""  # the name of the network in its libnccl-net.so
+    kfd: bool = True  # whether it has /dev/kfd
+    render_group: bool = True
     memlock_kib: int = -1
     shm_mib: int = 64 << 10
     given: dict[str, str] = {}  # variables from the scheduler or the runtime
@@ -91,9 +103,11 @@ class Machine(Struct, kw_only=True):
     virtual: bool = False
     iommu: str = ""  # the type of its groups, if it is on
     acs: bool = False
+    numa_balancing: bool = False
     files: dict[str, str] = {}  # whatever else a probe may read, by path
     log: list[str] = []  # the kernel's last minute
     profile: str = ""  # a shipped one. With none, the tests learn one
+    port_faults: bool = True  # false where they would only repeat those of the machine that it is like
     job: Job = field(default_factory=Job)
 
     @property

@@ -128,10 +128,10 @@ class _Crew:
             files = tree.Tree(root, machine, node)
             files.fill()
             files.write("/standins/cables", cables)
-            self._furnish(root, files, machine.job)
+            self._furnish(root, files, machine)
             self._write_the_way_in(root, machine)
 
-    def _furnish(self, root, files, job):
+    def _furnish(self, root, files, machine):
         """What any Linux has, and the stand-ins."""
         for folder in ("proc/driver", "run/sshd", "old", "tmp", "standins/lib"):
             (root / folder).mkdir(parents=True, exist_ok=True)
@@ -142,8 +142,9 @@ class _Crew:
             os.mknod(root / "dev" / name, stat.S_IFCHR, os.makedev(1, minor))
             (root / "dev" / name).chmod(0o666)
         for name, source in _LIBRARIES.items():
-            shutil.copy(hardware.library(source, name), root / "standins/lib")
-        if job.plugin:
+            if machine.driver.vendor == "nvidia" or source not in ("nvml.c", "cuda.c"):
+                shutil.copy(hardware.library(source, name), root / "standins/lib")
+        if machine.job.plugin:
             shutil.copy(hardware.library("net_plugin.c", "libnccl-net.so"), root / "standins/lib")
 
     def _write_the_way_in(self, root, machine):
@@ -155,6 +156,7 @@ class _Crew:
             "LD_PRELOAD": "/standins/lib/kernel.so",
             "STANDIN_MEMLOCK": max(-1, job.memlock_kib << 10),
             "STANDIN_MOUNTS": "/standins/mounts",
+            "STANDIN_BALANCING": "/standins/numa_balancing",
             "STANDIN_NVML": "/standins/nvml",
             "STANDIN_GPUDIRECT": int(machine.gpudirect),
             "STANDIN_PLUGIN": job.plugin,

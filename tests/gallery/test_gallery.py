@@ -81,6 +81,8 @@ def test_a_healthy_machine_passes_alone_in_a_group_and_with_its_profile(healthy,
         "gpu.ecc": "ecc",
         "gpu.xid": "log",
         "gpu.fabric": "nvswitch",
+        "gpu.remap": "amd",
+        "gpu.nvlink": "xgmi",
         "rdma.register": "rdma",
         "rdma.link": "verbs",
     }

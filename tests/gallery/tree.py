@@ -7,6 +7,7 @@ import time
 import uuid
 from pathlib import Path
 
+from tests.gallery import amd_tree
 from tests.lab.cluster import ip
 
 FIRST_PID = 2  # of the processes on the GPUs, which are the first that a node starts
@@ -67,15 +68,20 @@ class Tree:
 
     def fill(self):
         machine, adapters = self._machine, self._machine.all_adapters
-        gpus = machine.gpus if machine.driver.module != "none" else {}
+        gpus = machine.gpus if machine.driver.module != "none" or machine.driver.vendor == "amd" else {}
         devices = [each for kind in (gpus, adapters, machine.others) for each in kind.values()]
         self._bus([device for device in devices if device.on_the_bus])
         for number, (name, adapter) in enumerate(adapters.items()):
             if adapter.on_the_bus:
                 self._adapter(number, name, adapter)
         self._interfaces()
-        self._driver()
-        self._nvml()
+        if machine.driver.vendor == "amd":
+            amd_tree.fill(
+                self, machine, self._node, {name: pid for pid, name in enumerate(processes(machine), FIRST_PID)}
+            )
+        else:
+            self._driver()
+            self._nvml()
         self._kernel()
         for path, text in machine.files.items():
             self.write(path, text)
@@ -85,10 +91,10 @@ class Tree:
         bridges = {tuple(device.path[:depth]) for device in devices for depth in range(2, len(device.path))}
         acs = bytes(0x100) + struct.pack("<IHH", 0x0001000D, 0x5F, 0x1D if machine.acs else 0)
         for path in bridges:
-            folder = self._function(path, "10b5:c030", "060400", "pcieport")
+            folder = self.function(path, "10b5:c030", "060400", "pcieport")
             self.write(f"{folder}/config", acs.ljust(4096, b"\0")[: None if self._is_real_root else 64])
         for group, device in enumerate(devices):
-            folder = self._function(device.path, device.pci_id, device.pci_class, device.driver)
+            folder = self.function(device.path, device.pci_id, device.pci_class, device.driver)
             if machine.iommu:
                 self.write(f"/sys/kernel/iommu_groups/{group}/type", machine.iommu)
                 self.link(f"{folder}/iommu_group", f"/sys/kernel/iommu_groups/{group}")
@@ -97,7 +103,7 @@ class Tree:
     def _is_real_root(self):
         return self._job.root and not self._job.in_container
 
-    def _function(self, path, pci_id, pci_class, driver):
+    def function(self, path, pci_id, pci_class, driver):
         folder = "/".join(["/sys/devices", *path])
         for name, value in zip(("vendor", "device", "class"), (*pci_id.split(":"), pci_class), strict=True):
             self.write(f"{folder}/{name}", f"0x{value}")
@@ -107,7 +113,7 @@ class Tree:
             self.link(f"/sys/bus/pci/drivers/{driver}/{path[-1]}", folder)
         return folder
 
-    def _of_class(self, kind, name, device):
+    def of_class(self, kind, name, device):
         folder = f"{device}/{kind}/{name}"
         self.link(f"{folder}/device", device)
         self.link(f"/sys/class/{kind}/{name}", folder)
@@ -119,15 +125,15 @@ class Tree:
         if adapter.function_of:
             self.link(f"{device}/physfn", f"/sys/bus/pci/devices/{machine.adapters[adapter.function_of].bus_id}")
         if adapter.layer == "Slingshot":
-            self._of_class("cxi", name, device)
+            self.of_class("cxi", name, device)
             if given:
                 self.write(f"/dev/{name}", "", 0o666)
         if adapter.layer in ("Slingshot", "TCP"):
             return
-        self.write(f"{self._of_class('infiniband_verbs', f'uverbs{number}', device)}/ibdev", name)
+        self.write(f"{self.of_class('infiniband_verbs', f'uverbs{number}', device)}/ibdev", name)
         if given:
             self.write(f"/dev/infiniband/uverbs{number}", "", 0o666)
-        folder = self._of_class("infiniband", name, device)
+        folder = self.of_class("infiniband", name, device)
         lid, gids = _addresses(machine, self._node, name)
         state, physical = _STATES[adapter.state]
         gigabits = adapter.gigabits if adapter.state != "DOWN" else 40 if adapter.layer == "Ethernet" else 10
@@ -156,7 +162,7 @@ class Tree:
         for name in machine.interfaces:
             adapter = next((each for each in machine.adapters.values() if each.interface == name), None)
             if adapter and adapter.on_the_bus:
-                folder = self._of_class("net", name, "/".join(["/sys/devices", *adapter.path]))
+                folder = self.of_class("net", name, "/".join(["/sys/devices", *adapter.path]))
                 self.write(f"{folder}/speed", adapter.gigabits * 1000)
             self.write(f"/sys/class/net/{name}/mtu", machine.mtu)
 
@@ -204,6 +210,7 @@ class Tree:
         machine, kib = self._machine, self._machine.memory_gib << 20
         self.write("/proc/meminfo", f"MemTotal: {kib} kB\nMemAvailable: {kib * 9 // 10} kB")
         self.write("/proc/cpuinfo", f"processor\t: 0\nflags\t\t: fpu{' hypervisor' * machine.virtual} lahf_lm")
+        self.write("/standins/numa_balancing", int(machine.numa_balancing))
         top, dev = ("overlay", "tmpfs") if self._job.in_container else ("ext4", "devtmpfs")
         self.write("/standins/mounts", f"root / {top} rw 0 0\ndev /dev {dev} rw 0 0")
         if not self._job.in_container:

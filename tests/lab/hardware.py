@@ -13,14 +13,14 @@ TOOLS = Path(__file__).parents[2] / ".lab"  # what `make test` installs besides 
 
 
 @functools.cache
-def library(source, name):
+def library(source, name, *flags):
     """Built once for each version of its source."""
     built = TOOLS / "standins" / hashlib.sha256((STANDINS / source).read_bytes()).hexdigest()[:16] / name
     if built.exists():
         return built
     built.parent.mkdir(parents=True, exist_ok=True)
     draft = built.with_suffix(f".{os.getpid()}")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", draft, STANDINS / source], check=True)
+    subprocess.run(["gcc", "-shared", "-fPIC", *flags, "-o", draft, STANDINS / source], check=True)
     return draft.replace(built)
 
 

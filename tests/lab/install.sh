@@ -42,6 +42,13 @@ if [ ! -x .lab/kubernetes/bin/kube-apiserver ] && command -v micromamba >/dev/nu
         kubernetes-server kubernetes-client etcd
 fi
 
+# AMD's own libraries, which judge the model of HIP and the test trees.
+for wanted in hip=hip-runtime-amd=6.3.3 rocm-smi=rocm-smi=7.0.2; do
+    if [ ! -d ".lab/${wanted%%=*}/lib" ] && command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$PWD/.lab/${wanted%%=*}" --channel conda-forge "${wanted#*=}"
+    fi
+done
+
 # Debian's kernel, unpacked and not installed: guests boot it for its Soft-RoCE.
 if [ ! -d .lab/kernel ] && command -v apt-get >/dev/null; then
     apt-get update -qq

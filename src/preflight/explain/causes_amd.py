@@ -1,7 +1,5 @@
 """AMD's words and commands for those causes whose advice names NVIDIA's. The blame stays that of the table."""
 
-_GIVE_THE_DEVICES = "give the job its GPUs: docker run --device /dev/kfd --device /dev/dri, srun --gpus-per-node, or an amd.com/gpu limit"
-
 # By key: the summary, where it differs, and the fix.
 WORDS: dict[str, tuple[str | None, str]] = {
     "invalid-device": (None,

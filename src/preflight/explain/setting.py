@@ -57,9 +57,7 @@ _MAX_PER_PATTERN = 20_000
 # ROCm's torch and RCCL say CUDA and NCCL too, so those words tell nothing.
 _MARKS: dict[VendorName, re.Pattern[str]] = {
     "nvidia": re.compile(r"NVRM|\+cuda|CUDA (?:error|out of)|libcuda"),
-    "amd": re.compile(
-        r"\bHIP |HIP_VISIBLE_DEVICES contains|hip[A-Z]|RCCL|rccl/|amdgpu|HSA_STATUS|ROC[km]|rocBLAS|/dev/kfd|by GPU node"
-    ),
+    "amd": re.compile(r"\bHIP |HIP_VIS|hip[A-Z]|RCCL|rccl/|amdgpu|HSA_STATUS|ROCk|rocBLAS|/dev/kfd|by GPU node"),
 }
 
 

@@ -111,7 +111,7 @@ class gpu_check(Check):
 
     def _unanswered(self, node: Node, gpu: Gpu) -> Finding | None:
         error = node.vendor.silence(gpu, self.reads, node.gpus)
-        return unknown(f"{named(gpu)} did not answer: {error}", hosts=[node.name]) if error else None
+        return unknown(f"{named(gpu)} did not answer: {error}", hosts=[node.name]) if error is not None else None
 
 
 def failed_on(node: Node, bus_id: str | None, checks: Sequence[Check]) -> str | None:

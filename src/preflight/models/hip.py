@@ -32,13 +32,20 @@ def visible(env: Mapping[str, str], driver: Amdgpu) -> Visibility:
     seen = Visibility(tuple(Device(gpus[node.bus_id], gpus[node.bus_id].uuid, node.partition) for node in given))
     seen = replace(seen, variable=HIP)
     if ROCR in env:
-        seen = _chosen(ROCR, env[ROCR], seen.devices, _by_rocr)
+        seen = _first(env[ROCR], seen.devices)
     if (inner := next((name for name in (HIP, CUDA) if name in env), None)) and seen.devices:
         seen = _among(seen, inner, env)
     if ROCR in env and HIP in env and env[HIP].count(",") > env[ROCR].count(","):
         summary = f"torch refuses to start where {HIP} lists more GPUs than {ROCR}"
         return replace(seen, obstacle=Defect(summary, fix=f"unset {HIP}, which counts among the GPUs of {ROCR}"))
     return seen
+
+
+def _first(value: str, devices: tuple[Device, ...]) -> Visibility:
+    """It reads no more entries than there are devices, and gives up altogether at an empty one."""
+    seen = _chosen(ROCR, value, devices, _by_rocr)
+    unused = value.removesuffix(",").split(",")[len(seen.devices) : len(devices)]
+    return Visibility((), variable=ROCR) if unused and not unused[0].strip() else seen
 
 
 def _among(outer: Visibility, variable: str, env: Mapping[str, str]) -> Visibility:

@@ -31,7 +31,8 @@ def read() -> Iterator[Amdgpu]:
     balancing = sysfs.integer("/proc/sys/kernel/numa_balancing")
     state = Amdgpu(unfinished="the topology", kfd=_access("/dev/kfd"), kernel=os.uname().release)
     state.numa_balancing = None if balancing is None else balancing == 1
-    state.driver = sysfs.text("/sys/module/amdgpu/version") or f"of Linux {state.kernel}"
+    if os.path.exists("/sys/module/amdgpu"):  # the one that comes with the kernel has no version
+        state.driver = sysfs.text("/sys/module/amdgpu/version") or f"of Linux {state.kernel}"
     yield state
     found = _read_topology(state)
     hives = list(dict.fromkeys([0, *(properties.get("hive_id", 0) for _, properties in found)]))
