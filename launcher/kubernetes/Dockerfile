@@ -1,7 +1,9 @@
 # From the top of a checkout:
 #     docker build -f launcher/kubernetes/Dockerfile -t registry.example.com/preflight:0.1.0 .
 # torch is there for the all-reduce. Without it the image is gigabytes smaller: --build-arg EXTRAS=kubernetes
-FROM python:3.12-slim-bookworm
+# For AMD GPUs, start from an image that has ROCm's torch; see docs/amd.md.
+ARG BASE=python:3.12-slim-bookworm
+FROM $BASE
 ARG EXTRAS=kubernetes,torch
 
 RUN apt-get update \

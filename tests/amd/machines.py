@@ -20,7 +20,6 @@ _ENTER = """
     for name in null zero urandom; do : > dev/$name; mount --bind /dev/$name dev/$name; done
     mount --rbind sys /sys
     mount --rbind dev /dev
-    if [ -d etc ]; then mount --bind etc /etc; fi
     exec setpriv --bounding-set=-dac_override,-dac_read_search --inh-caps=-all env "$@"
 """
 

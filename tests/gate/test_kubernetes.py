@@ -97,6 +97,18 @@ def test_every_manifest_passes_a_server_side_dry_run(cluster):
     assert "job.batch/train created" in done.stdout and "daemonset.apps/preflight-gate" in done.stdout
 
 
+def test_amds_manifests_pass_too_and_the_patch_lets_its_device_plugin_onto_tainted_nodes(cluster):
+    files = ("-f", MANIFESTS / "amd/gate.yaml", "-f", MANIFESTS / "amd/train-job.yaml")
+    cluster.api.kubectl("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", *files)
+    labels, pod = {"name": "amdgpu-dp-ds"}, {"containers": [{"name": "plugin", "image": "none"}]}
+    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    plugin = cluster.lab.folder / "plugin.json"
+    plugin.write_text(json.dumps({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": labels, "spec": spec}))
+    patch = ("--patch-file", MANIFESTS / "amd/device-plugin-patch.yaml")
+    patched = json.loads(cluster.api.try_kubectl("patch", "--local", "-f", plugin, *patch, "-o", "json").stdout)
+    assert {each["key"] for each in patched["spec"]["template"]["spec"]["tolerations"]} >= {NEW, OURS}
+
+
 def test_the_taint_and_the_condition_come_and_go(cluster):
     cluster.lab.set_nvml("n1", REMAP_PENDING)
     assert "would have tainted" in cluster.gate("--dry-run")[1]

@@ -70,6 +70,7 @@ class Metrics(NamedTuple):
 class AmdSample(NamedTuple):
     gpu: Gpu  # with only its temperatures and its counts of errors
     watts: float | None
+    megahertz: float | None
     pcie_replays: int | None
     metrics: Metrics | None  # `slowdowns` compares two
 
@@ -79,9 +80,13 @@ def sample(bus_id: str) -> AmdSample:
     files = GpuFiles(Gpu(0, bus_id=bus_id, vendor="amd"))
     read_temperatures(files)
     read_errors(files)
-    powers = (sysfs.integer(files.folder, _hwmon(files), name) for name in ("power1_input", "power1_average"))
-    watts = next((microwatts / 1e6 for microwatts in powers if microwatts is not None), None)
-    return AmdSample(files.gpu, watts, sysfs.integer(files.folder, "pcie_replay_count"), read_metrics(files))
+    hwmon = _hwmon(files)
+
+    def millions(name: str) -> float | None:
+        return None if (number := sysfs.integer(files.folder, hwmon, name)) is None else number / 1e6
+
+    watts, megahertz = millions("power1_input") or millions("power1_average"), millions("freq1_input")
+    return AmdSample(files.gpu, watts, megahertz, sysfs.integer(files.folder, "pcie_replay_count"), read_metrics(files))
 
 
 def _hwmon(files: GpuFiles) -> str:

@@ -54,5 +54,5 @@ SIGNATURES = [
     # Apart from its search for optional libraries and devices, NCCL warns only of failures.
     Signature("unknown", Weight.ECHO, r"NCCL WARN",
         unless=r"(?:to|not) (?:open|find|load)(?! NET with)|ibv_open|ibv_get|dlvsym|NET/OFI"
-        r"|iommu=pt|async|deprecated|ignor|No device|falling back"),
+        r"|iommu=pt|NUMA auto balancing|Missing .HSA_|async|deprecated|ignor|No device|falling back"),
 ]  # fmt: skip
