@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+from pathlib import Path
 
 import msgspec
 import pytest
 
+import preflight
 from preflight.agent.probes import amd_sensors, kernel_log
 from preflight.agent.records.amd import Amdgpu, KfdNode
 from preflight.agent.records.gpu import BadPages, Gpu, GpuBus, KernelLog, Nvml, NvmlError, PciGpu
@@ -270,3 +272,9 @@ def test_explain_takes_the_maker_from_the_log():
     )
     mixed = ["RCCL version : 2.21.5-a", "RCCL version : 2.22.3-b", "ncclInternalError: Internal check failed."]
     assert "librccl" in explain_lines(mixed).fix
+
+
+def test_no_rule_asks_which_vendor_it_has():
+    asking = re.compile(r"""vendor(\.key|\.name)? (==|!=|in|is) |["'](amd|nvidia)["']|\b(Amd|Nvidia)\b|facts\.amdgpu""")
+    rules = Path(preflight.__file__).with_name("rules").rglob("*.py")
+    assert [path.name for path in rules if asking.search(path.read_text())] == []
