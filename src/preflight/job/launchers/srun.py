@@ -32,14 +32,14 @@ _MARK = "preflight-task"
 _REPORT = f"""
 devices=
 for device in /dev/nvidia[0-9]*; do [ -r "$device" ] && devices="$devices,${{device#/dev/nvidia}}"; done
-visible=${{CUDA_VISIBLE_DEVICES-unset}} first=unset
+visible=${{CUDA_VISIBLE_DEVICES-unset}}
 if [ -z "$devices" ] && [ -e /dev/kfd ] && [ ! -e /dev/nvidiactl ]; then
     for minor in $(cat {KFD_PROPERTIES} 2>/dev/null | sed -n 's/^drm_render_minor //p'); do
         [ -r "/dev/dri/renderD$minor" ] && devices="$devices,$minor"
     done
-    visible=${{HIP_VISIBLE_DEVICES-$visible}} first=${{ROCR_VISIBLE_DEVICES-unset}}
+    visible=${{HIP_VISIBLE_DEVICES-$visible}}${{ROCR_VISIBLE_DEVICES+|$ROCR_VISIBLE_DEVICES}}
 fi
-echo "{_MARK} $SLURMD_NODENAME $SLURM_LOCALID ${{devices:-,}} $visible|$first"
+echo "{_MARK} $SLURMD_NODENAME $SLURM_LOCALID ${{devices:-,}} $visible"
 """
 
 
@@ -150,8 +150,8 @@ def tasks_by_host(options: list[str], env: Mapping[str, str]) -> dict[str, list[
     if done.returncode:
         raise ChildProcessError(next(iter(done.stderr.splitlines()), f"srun exited with status {done.returncode}"))
     found = defaultdict(list)
-    for host, local_id, devices, *values in re.findall(rf"{_MARK} (\S+) (\d+) (\S+) (.*)\|(.*)", done.stdout):
-        visible, first = (None if value == "unset" else value for value in values)
-        task = Task.seeing(int(local_id), re.findall("[0-9]+", devices), visible, first)
+    for host, local_id, devices, values in re.findall(rf"{_MARK} (\S+) (\d+) (\S+) (.*)", done.stdout):
+        chosen = (None if value == "unset" else value for value in values.split("|", 1))
+        task = Task.seeing(int(local_id), re.findall("[0-9]+", devices), *chosen)
         found[host].append(task)
     return {host: sorted(tasks, key=lambda task: task.local_id) for host, tasks in found.items()}
