@@ -13,7 +13,7 @@ from typing import Callable, Iterable, TypeVar
 
 from . import probes
 from .children import describe, observe
-from .probes import PROBES, host, nccl, network, verbs
+from .probes import PROBE_NAME_PREFIX, PROBE_SECONDS, PROBES, host, nccl, network, verbs
 from .records.network import AskFullName, Resolve
 from .records.node import (
     AskNccl,
@@ -32,9 +32,6 @@ from .records.wire import Trouble
 
 T = TypeVar("T")
 
-# Without persistence mode NVML takes seconds per GPU, and a resolver tries each dead server for 10 s.
-PROBE_SECONDS = 30
-PROBE_NAME_PREFIX = "probe:"
 _NCCL_SECONDS = 120  # a library of several hundred MB, often on NFS
 PATH_SECONDS = 15
 

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from preflight.agent.survey import PROBE_NAME_PREFIX, PROBE_SECONDS
+from preflight.agent.probes import PROBE_NAME_PREFIX, PROBE_SECONDS
 from preflight.analysis.findings import Blame, Finding, fail, unknown
 from preflight.gate import clock
 from preflight.models.vendors import VENDORS

@@ -6,6 +6,10 @@ from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 from ..records.node import Survey
 
+# Without persistence mode NVML takes seconds per GPU, and a resolver tries each dead server for 10 s.
+PROBE_SECONDS = 30
+PROBE_NAME_PREFIX = "probe:"
+
 Reader = TypeVar("Reader", bound=Callable[[], Iterator[object]])
 
 
