@@ -35,7 +35,15 @@ def test_shipped_profiles_load_and_their_floors_have_sources():
     assert [name for name, floor in floors.items() if floor and floor.source] == [
         f"{model}-8x-ib" for model in ("a100", "b200", "h100", "h200")
     ]
-    assert [name for name in floors if not floors[name]] == ["gb200-4x-ib", "h100-8x", "h100-8x-efa", "pcie-ethernet"]
+    assert [name for name in floors if not floors[name]] == [
+        "gb200-4x-ib",
+        "h100-8x",
+        "h100-8x-efa",
+        "mi250-4x",
+        "mi300x-8x",
+        "mi300x-8x-ib",
+        "pcie-ethernet",
+    ]
 
 
 def test_ranges_and_extending(profile):

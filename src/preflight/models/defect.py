@@ -1,10 +1,9 @@
 """A problem that a model knows of, for a rule to report."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Defect:
+class Defect(NamedTuple):
     """It has either a key of the table of causes, which knows the blame and the fix, or a fix of its own."""
 
     summary: str

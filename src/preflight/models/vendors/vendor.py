@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from preflight.agent.records.gpu import Gpu, GpuBus, KernelLog, Reading, VendorName, Xid
 from preflight.agent.records.node import Survey
@@ -22,8 +21,7 @@ class DriverReading(Protocol):
     unfinished: str | None
 
 
-@dataclass(frozen=True)
-class Circumstances:
+class Circumstances(NamedTuple):
     """What tells a driver that is broken from one that the job wasn't given."""
 
     container: bool
@@ -33,8 +31,7 @@ class Circumstances:
     peers_have_gpus: bool
 
 
-@dataclass(frozen=True)
-class DirectRdma:
+class DirectRdma(NamedTuple):
     """How the vendor's collective library lets an adapter reach GPU memory."""
 
     marks: Mapping[str, tuple[Version, Version]]  # of peer memory, and the releases that know each
