@@ -5,10 +5,10 @@ The names in `__all__` are the Python API. Every module below this package is pr
 
 TYPE_CHECKING = False  # importing typing takes long enough for a Ctrl-C to land before the command can handle it
 if TYPE_CHECKING:
-    from preflight.api import Blame, Finding, Report, Status, UsageError, check, load_report
+    from preflight.api import Blame, Finding, Report, Status, UsageError, burn_in, check, load_report
     from preflight.guarding import guard
 
-__all__ = ["Blame", "Finding", "Report", "Status", "UsageError", "check", "guard", "load_report"]
+__all__ = ["Blame", "Finding", "Report", "Status", "UsageError", "burn_in", "check", "guard", "load_report"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import asyncio
+import inspect
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -12,14 +13,15 @@ import msgspec
 
 from preflight.analysis.findings import Blame, Finding, Status
 from preflight.coordinator.entry import check_plan
-from preflight.job.describe import describe
+from preflight.job.burn import DEFAULT_DURATION, describe_burn_in
+from preflight.job.describe import Plan, describe
 from preflight.job.inputs import UsageError, quoted
 from preflight.job.options import Options
 from preflight.job.spec import BackendChoice, HostKeyPolicy, SmokeChoice, TransportChoice
 from preflight.report import model
 from preflight.report.model import Report
 
-__all__ = ["Blame", "Finding", "Report", "Status", "UsageError", "check", "load_report"]
+__all__ = ["Blame", "Finding", "Report", "Status", "UsageError", "burn_in", "check", "load_report"]
 
 _File = str | os.PathLike[str]
 
@@ -59,7 +61,20 @@ def check(
     timeout: float | None = None,
 ) -> Report:
     """As `preflight check`, with its options of the same names. Raises UsageError for a wrong one."""
-    plan = describe(_options(locals()), [], os.environ)
+    return _checked(describe(_options(locals()), [], os.environ))
+
+
+def burn_in(
+    hosts: str | Iterable[str] | None = None, *, duration: str | float = DEFAULT_DURATION, **options: Any
+) -> Report:
+    """As `preflight burn-in`, with the options of `check`. The duration is "90s", "10m" or "2h", or in seconds."""
+    given = inspect.signature(check).bind(hosts, **options)
+    given.apply_defaults()
+    spelled = duration if isinstance(duration, str) else f"{duration}s"
+    return _checked(describe_burn_in(_options(given.arguments), spelled, os.environ))
+
+
+def _checked(plan: Plan) -> Report:
     note = logging.getLogger("preflight").warning
     try:
         asyncio.get_running_loop()

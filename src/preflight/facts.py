@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from preflight.agent.records.burn import BurnDevice, Gauges
+from preflight.agent.records.gpu import KernelLog
 from preflight.agent.records.network import DialOutcome, Listening
 from preflight.agent.records.node import NcclLibrary, PathState, ProgramState, SiteResult, Survey, TempFolder
 from preflight.agent.records.ranks import Rank, Torch
@@ -50,6 +52,16 @@ class SharedFolder(Struct):
     seen: dict[str, bool]  # the marks that it looked for, by the host that left them
 
 
+class NodeBurn(Struct):
+    """The last that was heard of a node under load."""
+
+    devices: list[BurnDevice] = []
+    gauges: list[Gauges] = []
+    counters_before: dict[str, dict[str, int]] | None = None  # of its ports
+    counters_after: dict[str, dict[str, int]] | None = None
+    kernel_log: KernelLog | None = None
+
+
 class NodeFacts(Survey):
     transport: str = ""
     by_openssh: bool = False  # the ssh transport handed over from fabric to OpenSSH's client
@@ -68,6 +80,7 @@ class NodeFacts(Survey):
     shared: dict[str, SharedFolder] = field(default_factory=dict)
     program: ProgramState | None = None
     site: dict[str, SiteResult] = field(default_factory=dict)
+    burn: NodeBurn | None = None
 
 
 class Connection(Struct, omit_defaults=True):
@@ -136,6 +149,22 @@ class Round(Struct):
         return all(self.ranks.values()) and all(rank.stage == "done" for rank in self.all_ranks)
 
 
+class Breakdown(Struct):
+    """Collectives under load failed, although every node and device of their group still worked."""
+
+    hosts: list[str]
+    after_seconds: float
+    detail: str
+
+
+class BurnRun(Struct):
+    planned_seconds: float  # of load
+    seconds: float = 0.0
+    finished: bool = False
+    restarts: int = 0  # after a node or a device had failed
+    breakdowns: list[Breakdown] = []
+
+
 class Measurements(Struct):
     """What involved more than one node. Of two connections to one address, the later counts."""
 
@@ -147,6 +176,7 @@ class Measurements(Struct):
     handed_out: Rendezvous | None = None  # with rank 0, at the name that torchrun would give the ranks
     master_elsewhere: bool = False  # it is a node of the job that was not checked
     rounds: list[Round] = []
+    burn: BurnRun | None = None
     timed_out: bool = False
     own_errors: dict[str, str] = {}  # by fact: the error in preflight that kept it from being gathered
 

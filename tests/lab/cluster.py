@@ -151,10 +151,10 @@ class Lab:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def check(self, *arguments, env=None, program=PREFLIGHT):
+    def check(self, *arguments, env=None, program=PREFLIGHT, command="check"):
         self._reports += 1
         path = self.folder / f"report-{self._reports}.json"
-        done = self.run(program, "check", "--output", path, *arguments, env=env)
+        done = self.run(program, command, "--output", path, *arguments, env=env)
         report = json.loads(path.read_text()) if path.exists() else None
         hold_to_declarations(report["findings"] if report else [])
         return Result(done, report)

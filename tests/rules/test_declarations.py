@@ -150,9 +150,9 @@ def test_a_step_adds_each_need_and_disturbs_no_more_than_the_check_admits(check)
 def test_passive_checks_and_gates_run_only_what_disturbs_nothing():
     passive = {check for check in CHECKS.values() if not check.left_out(Job(hosts=[], passive=True))}
     assert {check.disturbs for check in passive} == {NOTHING}
-    assert {check.id for check in CHECKS.values() if check not in passive and check.family != "smoke"} == {
-        *("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous")
-    }
+    assert {
+        check.id for check in CHECKS.values() if check not in passive and check.family not in ("smoke", "burn")
+    } == {*("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous")}
     with pytest.raises(TypeError, match="disturbs"):
         node_check("gpu.heat", "Hot?", blames=[], needs=[])
 

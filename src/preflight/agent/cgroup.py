@@ -24,6 +24,14 @@ def memory_limit() -> int | None:
     return min((limit for limit in limits if limit and limit < 1 << 60), default=None)
 
 
+def memory_left() -> Iterator[int]:
+    """Under each limit. Caches count as used, so there may be more."""
+    for folder in _folders():
+        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
+            if most := sysfs.integer(folder, limit):
+                yield most - (sysfs.integer(folder, used) or 0)
+
+
 def cpu_quotas() -> Iterator[float]:
     """In CPUs, from each cgroup that has one."""
     for folder in _folders("cpu"):

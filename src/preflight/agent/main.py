@@ -13,10 +13,11 @@ from typing import Callable, NoReturn
 
 from . import children, dial_back, marks, processes, program, site_check, survey, tcp
 from .bootstrap import DIAL_VARIABLE, say
+from .burn.gauges import GaugeReader
 from .live import requests as live_requests
 from .queues.holder import QueueHolder
 from .ranks.relay import Relay
-from .records import network, node, ranks, rdma
+from .records import burn, network, node, ranks, rdma
 from .records.wire import LossKind, encode_printable
 from .serving import Handler, serve
 from .worker import Lose
@@ -90,6 +91,10 @@ async def _answer(folder: str, replies_fd: int, lose: Lose, own_marks: marks.Mar
         ranks.OpenStore: relay.ask,
         ranks.RunRanks: relay.ask,
         ranks.EndRound: relay.ask,
+        burn.StartBurn: relay.ask,
+        burn.ReadBurn: relay.ask,
+        burn.EndBurn: relay.ask,
+        burn.ReadGauges: GaugeReader().read,
         **live_requests.handlers(folder),
     }
     await serve(handlers, replies_fd, lambda: signal.alarm(_ORPHANED_AFTER_SECONDS))

@@ -8,13 +8,27 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli import check, checks, diff, explain, gate, history, inspect, learn, run, show, stopping, streams
+from preflight.cli import (
+    burn_in,
+    check,
+    checks,
+    diff,
+    explain,
+    gate,
+    history,
+    inspect,
+    learn,
+    run,
+    show,
+    stopping,
+    streams,
+)
 from preflight.cli.config import keys_of, with_config
 from preflight.cli.output import complain
 from preflight.job.inputs import UsageError
 from preflight.report.model import ExitCode
 
-_KEYS = keys_of(check.check, run.run)
+_KEYS = keys_of(check.check, run.run, burn_in.burn_in)
 _check, _run, _history = (with_config(command, _KEYS) for command in (check.check, run.run, history.history))
 _learn = with_config(learn.learn, _KEYS, ignoring=["profile"])  # which may be the very file that it is to write
 
@@ -27,6 +41,9 @@ app = typer.Typer(
 )
 app.command(epilog="Example: preflight check 'gpu[01-16]' --setup 'conda activate train'")(_check)
 app.command(epilog="Example: preflight run -- torchrun --nproc-per-node 8 train.py", cls=run.RunCommand)(_run)
+app.command(epilog="Example: preflight burn-in 'gpu[01-16]' --duration 2h -o burn-in.html")(
+    with_config(burn_in.burn_in, _KEYS)
+)
 app.command(epilog="Example: preflight inspect --job 4242")(with_config(inspect.inspect, _KEYS))
 app.command(epilog="Example: preflight explain slurm-4242.out")(explain.explain)
 app.command(epilog="Example: preflight show report.json --verbose")(show.show)

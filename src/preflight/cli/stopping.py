@@ -15,8 +15,10 @@ from collections.abc import Iterator
 STOPPED = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GRACE_SECONDS = 15  # for the agents' farewell, and then srun's
+_REPORTING_SECONDS = 45  # more, for a command that still writes its report
 
 requested = threading.Event()
+reports_anyway = threading.Event()  # set by a command whose check may take the cancellation, and return what it has
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def _cancel_the_check() -> bool:
         first = min(tasks, key=lambda task: (len(task.get_name()), task.get_name()))  # Task-1, Task-2...
     except (KeyError, AttributeError, RuntimeError, ValueError):  # asyncio isn't imported yet, or runs nothing
         return False
-    first.add_done_callback(_interrupt)
+    first.add_done_callback(lambda task: None if reports_anyway.is_set() and not task.cancelled() else _interrupt())
     first.get_loop().call_soon_threadsafe(first.cancel)
     return True
 
@@ -75,5 +77,5 @@ def _keep_deadline(wakeups: int) -> None:
     """From a thread, because no handler runs while SQLite waits for a lock or a dead mount blocks a call."""
     while os.read(wakeups, 1)[0] not in _SIGNALS:
         pass
-    time.sleep(_GRACE_SECONDS)
+    time.sleep(_GRACE_SECONDS + _REPORTING_SECONDS * reports_anyway.is_set())
     os._exit(STOPPED)

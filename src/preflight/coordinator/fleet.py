@@ -41,6 +41,7 @@ class Fleet:
     ) -> None:
         self.job, self.progress, self.hosts, self.transport = job, progress, hosts, transport
         self._transport_name = name
+        self.started = time.monotonic()
         self.facts = Facts({host.label: NodeFacts(transport=name, port=host.port) for host in hosts}, Measurements())
         self.measurements = self.facts.measurements
         self.sessions: dict[str, Session] = {}

@@ -5,9 +5,8 @@ import itertools
 import time
 from collections.abc import Mapping
 
-from preflight.agent.records.network import Address
 from preflight.agent.records.ranks import EndRound, OpenStore, Rank, RunRanks
-from preflight.analysis.routes import routes_of
+from preflight.analysis.routes import Routes, routes_of
 from preflight.analysis.speed import profile_floor
 from preflight.coordinator.fleet import Fleet
 from preflight.coordinator.patience import STARTUP_SECONDS, patience
@@ -67,22 +66,20 @@ class RoundRunner:
     def _plans(
         self, group: Mapping[str, list[int]], number: int, master: str, port: int, purpose: Purpose, switch: str | None
     ) -> dict[str, RunRanks]:
-        job, addresses = self._fleet.job, self._routes.addresses
+        job = self._fleet.job
         world_size = sum(map(len, group.values()))
-        store = self._routes.master_address(master)
         seconds = patience(self._backend, group, self._fleet.measurements.rounds)
         sizes = _SIZES[self._backend] if "timings" in self._fleet.wanted else []
         if sizes and job.sweep and purpose == "whole":
             sizes = [1 << power for power in range(10, _LARGEST_POWER_OF_SWEEP[self._backend] + 1)]
         if sizes and purpose == "whole" and (floor := profile_floor(self._routes.cluster, self._backend, group)):
             sizes = sorted({*sizes, int(floor.size_gib * 2**30)})
-        stands_in_for_nccl = self._backend != "nccl" and self._routes.nccl
         first_ranks = itertools.accumulate(map(len, group.values()), initial=0)
         return {
             host: RunRanks(
                 round=number,
                 backend=self._backend,
-                store_ip=_store_ip(store, addresses.get(host)) if store and host != master else "localhost",
+                store_ip=store_ip(self._routes, master, host),
                 store_port=port,
                 world_size=world_size,
                 first_rank=first_rank,
@@ -90,13 +87,21 @@ class RoundRunner:
                 patience=seconds,
                 sizes=sizes,
                 collectives="collectives" in self._fleet.wanted,
-                gloo_interface=addresses[host].interface if stands_in_for_nccl and host in addresses else None,
+                gloo_interface=gloo_interface(self._routes, self._backend, host),
                 switch=switch,
             )
             for (host, local_ranks), first_rank in zip(group.items(), first_ranks, strict=False)
         }
 
 
-def _store_ip(store: Address, own: Address | None) -> str:
+def store_ip(routes: Routes, master: str, host: str) -> str:
     """A link-local address means nothing without the interface that leads to it."""
+    store, own = routes.master_address(master), routes.addresses.get(host)
+    if host == master or not store:
+        return "localhost"
     return f"{store.ip}%{own.interface}" if store.scope and own else store.ip
+
+
+def gloo_interface(routes: Routes, backend: Backend, host: str) -> str | None:
+    """Where Gloo stands in for NCCL, it takes NCCL's interface."""
+    return routes.addresses[host].interface if backend != "nccl" and routes.nccl and host in routes.addresses else None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-from preflight.coordinator import connect, folders, gather, rdma, rendezvous, site, smoke
+from preflight.coordinator import burn, connect, folders, gather, rdma, rendezvous, site, smoke
 from preflight.coordinator.fleet import Fleet, Progress
 from preflight.facts import Facts
 from preflight.job.hosts import Host
@@ -36,6 +36,7 @@ STEPS = (
     smoke.all_reduce,
     rendezvous.try_rendezvous,  # the first good host may be another by now
     gather.count_again,
+    burn.burn_in,
     gather.call_the_roll,
 )
 
@@ -57,6 +58,9 @@ async def measure(job: Job, hosts: list[Host], transport: Transport, name: Trans
         await asyncio.wait_for(take_steps(fleet), job.timeout)
     except asyncio.TimeoutError:
         fleet.measurements.timed_out = True
+    except asyncio.CancelledError:
+        if not fleet.measurements.burn:  # hours of load are worth a report
+            raise
     finally:
         await fleet.close()
     return fleet.facts

@@ -34,9 +34,20 @@ class Floor(Struct, omit_defaults=True):
     source: str = ""
 
 
+class BurnFloor(Struct, omit_defaults=True):
+    """What one GPU, or one CPU core, sustains in a burn-in. The last three are in GB/s."""
+
+    tflops: Amount | None = None
+    memory: Amount | None = None
+    to_device: Amount | None = None
+    to_host: Amount | None = None
+    source: str = ""
+
+
 class Floors(Struct, omit_defaults=True):
     one_node: Floor | None = None
     many_nodes: Floor | None = None
+    burn: dict[str, BurnFloor] = {}  # by a part of the model's name
 
 
 class Thresholds(Struct, omit_defaults=True):
@@ -51,6 +62,8 @@ class Thresholds(Struct, omit_defaults=True):
     available_memory: Fraction = 0.05
     free_disk_gib: Amount = 1
     clock_seconds: Amount = 30
+    burn_slower_by: Fraction = 0.1
+    burn_copy_slower_by: Fraction = 0.25
 
 
 class SiteCheck(Struct, omit_defaults=True):

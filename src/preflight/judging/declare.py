@@ -57,11 +57,16 @@ class Check:
     def is_between_nodes(self) -> bool:
         return not BETWEEN_NODES.isdisjoint(self.needs)
 
+    def is_foreign_to(self, job: Job) -> bool:
+        return "burn" in self.needs and job.burn_seconds is None
+
     def left_out(self, job: Job) -> str | None:
         """Why it doesn't run for this job, if it doesn't."""
         names = {self.id, self.family}
         if self.always:
             return None
+        if self.is_foreign_to(job):
+            return "runs only in preflight burn-in"
         if not names.isdisjoint(job.skip) or (job.only and names.isdisjoint(job.only)):
             return "left out by --only or --skip"
         if job.passive and (self.disturbs or self.idle_only):
@@ -88,6 +93,8 @@ class Check:
         return self.judge(node.cluster).problems.get(node.name, [])
 
     def _findings(self, cluster: Cluster) -> Iterator[Finding]:
+        if self.is_foreign_to(cluster.job) and {self.id, self.family}.isdisjoint(cluster.job.only):
+            return  # nobody expects it, so it isn't even listed as skipped
         if reason := self.left_out(cluster.job):
             yield skip(reason, hosts=cluster.job.hosts)
             return

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
-from preflight.render import heat_maps, text
+from preflight.render import burn_plots, heat_maps, text
 from preflight.render.terminal import LOOKS, moment, printable
 from preflight.report.model import Report
 
@@ -46,6 +46,7 @@ def render(report: Report) -> str:
         marks={status: mark for status, (mark, _) in LOOKS.items()},
         checks=checks,
         rows=_rows(report, checks),
+        burn=burn_plots.burn_page(report),
         heat_maps=heat_maps.heat_maps(report),
         shades=heat_maps.SHADES,
     )

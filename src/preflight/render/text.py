@@ -9,6 +9,7 @@ from rich.text import Text
 from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
+from preflight.render import ranking
 from preflight.render.launch import job_in_words, what_is_unchecked
 from preflight.render.terminal import INDENT, LOOKS, aligned, paragraphs, printable
 from preflight.report.model import Report
@@ -22,6 +23,7 @@ def render(report: Report, verbose: bool = False) -> Text:
     if job := job_in_words(report):
         blocks[0].append(Text(printable(f"job: {job}")))
     blocks += [list(problem_lines(*problem)) for problem in problems]
+    blocks.append(list(ranking.lines(report, verbose)))
     blocks.append(list(_every_check(report) if verbose else _families(report)))
     blocks.append(list(_advice(report)))
     return paragraphs(blocks)

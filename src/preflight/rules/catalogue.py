@@ -12,7 +12,7 @@ from preflight.judging.declare import Check
 from preflight.rules.site import site_check
 
 # Any other family comes last.
-_FAMILY_ORDER = ("node", "launch", "gpu", "net", "rdma", "env", "host", "cluster", "site", "smoke")
+_FAMILY_ORDER = ("node", "launch", "gpu", "net", "rdma", "env", "host", "cluster", "site", "smoke", "burn")
 
 
 def _depth(check: Check) -> int:

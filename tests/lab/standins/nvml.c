@@ -55,6 +55,9 @@ int nvmlDeviceGetCount_v2(unsigned *out) { ASK(SYSTEM, "Count"); *out = numbers[
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { ASK(index, "Handle"); *out = (Device)(index + 1L); return SUCCESS; }
 
 TEXT(Name)
+TEXT(Serial)
+ONE(PowerUsage, unsigned)
+ONE(PcieReplayCounter, unsigned)
 TWO(CudaComputeCapability)
 TWO(MigMode)
 TWO(EccMode)
@@ -92,6 +95,18 @@ int nvmlDeviceGetUUID(Device d, char *out, unsigned size) {
 int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *out) {
     ASK(INDEX(d), "Temperature");
     *out = numbers[0];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetClockInfo(Device d, int clock, unsigned *out) {
+    ASK(INDEX(d), "ClockInfo"); /* of graphics, the SMs and memory */
+    *out = numbers[clock];
+    return SUCCESS;
+}
+
+int nvmlDeviceGetNvLinkErrorCounter(Device d, unsigned link, int counter, Big *out) {
+    ASK(INDEX(d), "NvLinkErrorCounter"); /* replays and recoveries, on each link */
+    *out = numbers[counter];
     return SUCCESS;
 }
 

@@ -12,6 +12,8 @@ STANDIN_TORCH is a JSON object:
   oom           a cgroup's memory.events, in which a kill is counted before that signal
   cuda          make "cuda" mean the CPU and "nccl" mean Gloo, and log as NCCL does that this network is used
   cuda_order    NVML's index of each of CUDA's devices
+  defect        of the hardware, for a burn-in: a name in `plant_defect`
+  memory        the bytes that a pretended GPU has
   watch         a file that is told of every call into torch made by the process that imported it
 """
 
@@ -19,6 +21,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -60,6 +63,9 @@ def eldest_sibling():
 def plant(torch):
     if PLAN.get("cuda"):
         pretend_cuda(torch)
+    if "defect" in PLAN:
+        plant_defect(torch, PLAN["defect"])
+        return
     dist = torch.distributed
     all_reduce, all_to_all, mm = dist.all_reduce, dist.all_to_all_single, torch.mm
 
@@ -99,10 +105,64 @@ def plant(torch):
         watch(torch)
 
 
+def plant_defect(torch, name):
+    """As lightly as can be, since the products are timed."""
+    mm, copy, all_reduce, chance = torch.mm, torch.Tensor.copy_, torch.distributed.all_reduce, random.SystemRandom()
+    first = {}
+
+    def is_here():
+        return "local_rank" not in PLAN or str(PLAN["local_rank"]) == os.environ["LOCAL_RANK"]
+
+    def age():
+        """Since the load began: only a burn-in multiplies float64."""
+        return time.monotonic() - first[torch.float64] if torch.float64 in first else 0
+
+    def defective_mm(left, right):
+        started, product = time.perf_counter(), mm(left, right)
+        first.setdefault(product.dtype, time.monotonic())
+        if not is_here():
+            return product
+        if name in ("slow", "slowing"):
+            longer = 0.2 if name == "slow" else min(0.5, 0.05 * age())
+            until = started + (time.perf_counter() - started) * (1 + longer)
+            while time.perf_counter() < until:
+                pass
+            return product
+        bits = product.view(-1).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[product.element_size()])
+        if name == "stuck-bit" and product.dtype == torch.float32:
+            bits[5::64] &= ~1  # in one lane of 64
+        elif name == "rare-flip" and age() and chance.random() < 1 / 50:
+            bits[chance.randrange(len(bits))] ^= 1 << chance.randrange(8 * bits.element_size() - 1)
+        elif name == "swap":
+            bits[[3, 4]] = bits[[4, 3]]
+        elif name == "crash" and age() > 1:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return product
+
+    def defective_copy(target, source, **options):
+        copy(target, source, **options)
+        if is_here() and first.setdefault("block", target) is target:
+            target[1234] |= 1 << 17
+        return target
+
+    def defective_all_reduce(data, **options):
+        if name == "lost-collective" and age() > 1 and int(os.environ["WORLD_SIZE"]) > PLAN.get("in_company", 0):
+            raise RuntimeError("a planted failure of the network")
+        all_reduce(data, **options)
+        if name == "wrong-sum" and age() and len(data) > 1:
+            data[-1] += 1
+
+    torch.mm, torch.distributed.all_reduce = defective_mm, defective_all_reduce
+    if name == "bad-word":
+        torch.Tensor.copy_ = defective_copy
+
+
 def pretend_cuda(torch):
     """Devices of type "cuda", whose tensors are on the CPU."""
     dist, cuda, init = torch.distributed, torch.cuda, torch.distributed.init_process_group
-    queued, products = [], []
+    queued, products, taken = [], [], []
+    real_mm, to, zeros, generator = torch.mm, torch.Tensor.to, torch.zeros, torch.Generator
+    memory = PLAN.get("memory", 48 << 20)
 
     class Device:
         def __init__(self, type, index=None):
@@ -115,7 +175,12 @@ def pretend_cuda(torch):
         order = PLAN.get("cuda_order", range(64))
         if index >= len(order):
             raise AssertionError("Invalid device id")
-        return types.SimpleNamespace(uuid=f"{order[index]:08x}-aaaa-bbbb-cccc-dddddddddddd")
+        uuid, name = f"{order[index]:08x}-aaaa-bbbb-cccc-dddddddddddd", "NVIDIA H100 80GB HBM3"
+        return types.SimpleNamespace(uuid=uuid, name=name, total_memory=memory, multi_processor_count=132, major=9)
+
+    def counted_zeros(*shape, **options):
+        taken.append((made := zeros(*shape, **options)).nbytes)
+        return made
 
     def set_device(index):
         if faulty("no-cuda"):
@@ -125,9 +190,13 @@ def pretend_cuda(torch):
         time.sleep(PLAN.get("fault") == "gpu-fault")  # a card that fails does so before the others have started
 
     def mm(left, right):
-        """Right only for equal columns times equal rows, but a CPU takes seconds over the real product."""
+        """A CPU takes seconds over the largest product, so that is right only if its rows and columns repeat."""
+        if len(left) < 4096:
+            wide = torch.promote_types(left.dtype, torch.float32)
+            return real_mm(left.to(wide), right.to(wide)).to(left.dtype)
         if not products:
-            products.append(left[:, :1] * (right[:1] * len(right)))
+            row, column = torch.arange(len(left)) % 61, torch.arange(len(left)) % 67
+            products.append(real_mm(left[:61], right[:, :67])[row][:, column].contiguous())
         time.sleep(0.02)
         return products[0]
 
@@ -138,10 +207,13 @@ def pretend_cuda(torch):
 
     real_device, torch.device, torch.mm, torch.version.cuda = torch.device, Device, mm, "12.4"
     torch.arange, torch.ones, torch.full = map(on_the_cpu, (torch.arange, torch.ones, torch.full))
+    torch.zeros, torch.randn = map(on_the_cpu, (counted_zeros, torch.randn))
+    torch.Tensor.to = lambda tensor, where: tensor if isinstance(where, Device) else to(tensor, where)
+    torch.Generator, torch.Tensor.pin_memory = lambda device=None: generator(), torch.Tensor.clone
     dist.init_process_group, dist.is_nccl_available = init_gloo, lambda: True
     cuda.get_device_properties, cuda.set_device, cuda.empty_cache = properties, set_device, lambda: None
     cuda._sleep, cuda.synchronize = queued.append, lambda device: time.sleep(sum(queued) / 2e9)
-    cuda.mem_get_info = lambda device: (48 << 20, 80 << 30)
+    cuda.mem_get_info = lambda device: (memory - sum(taken), memory)
 
 
 def watch(torch):

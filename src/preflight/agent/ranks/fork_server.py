@@ -15,9 +15,11 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from ..burn.burners import Burners
 from ..children import RECORDS_FD, Child, describe
 from ..probes import sysfs
 from ..processes import is_dead, is_stopped
+from ..records.burn import EndBurn, ReadBurn, StartBurn
 from ..records.ranks import EndRound, ImportTorch, OpenStore, Rank, RunRanks, Torch
 from ..serving import serve_parent
 from . import rank
@@ -31,6 +33,7 @@ def main() -> None:
     os.set_inheritable(RECORDS_FD, False)
     gc.disable()  # importing torch makes millions of objects and no garbage
     server = ForkServer(_import_torch())
+    burners = Burners(_EXIT_SECONDS)
     gc.freeze()
     gc.enable()
     serve_parent(
@@ -39,6 +42,9 @@ def main() -> None:
             OpenStore: server.open_store,
             RunRanks: server.run_ranks,
             EndRound: server.end_round,
+            StartBurn: burners.start,
+            ReadBurn: burners.read,
+            EndBurn: burners.end,
         }
     )
 

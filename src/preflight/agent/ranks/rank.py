@@ -15,7 +15,7 @@ from ..records.ranks import SWITCHES, Rank, RunRanks, Stage
 from ..records.wire import Trouble, printable
 from .workload import Workload, WrongResult, matrix_product
 
-_TORCH_TIMEOUT = timedelta(hours=1)  # ours come first, and unlike torch's they can't be overrun
+TORCH_TIMEOUT = timedelta(hours=1)  # ours come first, and unlike torch's they can't be overrun
 # With these on, a call returns only with its result, and a hung transfer would look like a slow start-up.
 _NO_BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", "CUDA_LAUNCH_BLOCKING"}
 
@@ -23,9 +23,9 @@ _NO_BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", "CUDA_LAUNCH_B
 def host_store() -> Iterator[int]:
     import torch.distributed as dist
 
-    store = dist.TCPStore("localhost", 0, is_master=True, timeout=_TORCH_TIMEOUT, wait_for_workers=False)
+    store = dist.TCPStore("localhost", 0, is_master=True, timeout=TORCH_TIMEOUT, wait_for_workers=False)
     yield store.port
-    _stay()
+    stay()
 
 
 def run(plan: RunRanks, state: Rank) -> Iterator[Rank]:
@@ -43,7 +43,7 @@ def run(plan: RunRanks, state: Rank) -> Iterator[Rank]:
     except Exception as error:
         state.trouble = Trouble("error", describe(error))
     yield state
-    _stay()
+    stay()
 
 
 def _flush_each_line() -> None:
@@ -52,7 +52,7 @@ def _flush_each_line() -> None:
     libc.setlinebuf(ctypes.c_void_p.in_dll(libc, "stdout"))
 
 
-def _stay() -> None:
+def stay() -> None:
     while True:
         signal.pause()
 
@@ -74,12 +74,12 @@ def _steps(plan: RunRanks, state: Rank) -> Iterator[Stage]:
     state.work_seconds, state.work_correct = matrix_product(device)
 
     yield "rendezvous"
-    store = dist.TCPStore(plan.store_ip, plan.store_port, is_master=False, timeout=_TORCH_TIMEOUT)
+    store = dist.TCPStore(plan.store_ip, plan.store_port, is_master=False, timeout=TORCH_TIMEOUT)
     yield "waiting"
     _meet(store, "arrived", plan.world_size)
     yield "init"
     dist.init_process_group(
-        plan.backend, store=store, rank=state.rank, world_size=plan.world_size, timeout=_TORCH_TIMEOUT
+        plan.backend, store=store, rank=state.rank, world_size=plan.world_size, timeout=TORCH_TIMEOUT
     )
 
     workload = Workload(state.rank, plan.world_size, device)
@@ -113,14 +113,14 @@ def _environment(plan: RunRanks, state: Rank) -> dict[str, str]:
     else:
         env["CUDA_VISIBLE_DEVICES"] = ""  # Gloo's barrier would start CUDA
     if plan.gloo_interface:
-        env["GLOO_SOCKET_IFNAME"] = _interface(plan.gloo_interface)
+        env["GLOO_SOCKET_IFNAME"] = interface_named(plan.gloo_interface)
     if plan.switch and plan.switch in SWITCHES:
         name, _, value = plan.switch.partition("=")
         env[name] = value
     return env
 
 
-def _interface(reported: str) -> str:
+def interface_named(reported: str) -> str:
     """The coordinator knows only the printable form of its name."""
     return next((name for _, name in socket.if_nameindex() if printable(name) == reported), reported)
 

@@ -10,6 +10,7 @@ import time
 from typing import Any, Callable, Iterator
 
 from ..records.ranks import Timing
+from .exact import known_product, mistake_in
 
 _ELEMENTS = 1 << 16
 _ELEMENTS_PER_PEER = 16
@@ -31,14 +32,11 @@ def _finish(device: Any) -> None:
 
 
 def matrix_product(device: Any) -> tuple[float, bool]:
-    """Its median time, and whether every element came out right."""
+    """Its median time, and whether every bit came out right."""
     import torch
 
     size = 4096 if device.type == "cuda" else 512
-    rows = (torch.arange(size, device=device) % 7 + 1).float()
-    columns = (torch.arange(size, device=device) % 5 + 1).float()
-    left, right = rows[:, None].repeat(1, size), columns[None, :].repeat(size, 1)
-    expected = rows[:, None] * columns[None, :] * size
+    left, right, answer = known_product(size, torch.float32, device)
     times, correct = [], True
     for _ in range(6):
         _finish(device)
@@ -46,7 +44,7 @@ def matrix_product(device: Any) -> tuple[float, bool]:
         product = torch.mm(left, right)
         _finish(device)
         times.append(time.perf_counter() - started)
-        correct = correct and torch.equal(product, expected)
+        correct = correct and not mistake_in(product, answer)
     warm = sorted(times[1:])
     return warm[len(warm) // 2], correct
 
@@ -94,21 +92,27 @@ class Workload:
     def timed_all_reduces(self, sizes: list[int]) -> Iterator[Timing]:
         """Stop before a size that would not fit in memory, or would take long enough to look like a hang."""
         room = self._torch.cuda.mem_get_info(self._device)[0] // 3 if self._device.type == "cuda" else float("inf")
-        room = -self._largest(-room)
+        room = -self.largest(-room)
         seconds_per_byte = 0.0
         for size in sizes:
             if size > room or (size > 1 << 16 and size * seconds_per_byte > _LONGEST_SECONDS):
                 return
             data = self._torch.ones(size // 4, device=self._device)
-            warm_up = self._largest(self._time(data, repeats=1))
+            warm_up = self.largest(self._time(data, repeats=1))
             _compare(self._torch.stack([data.min(), data.max()]), self._full(2, self._world_size))
             repeats = max(1, min(20, int(_TIMING_SECONDS / warm_up)))
-            seconds = self._largest(self._time(data.zero_(), repeats))
+            seconds = self.largest(self._time(data.zero_(), repeats))
             seconds_per_byte = seconds / size
             del data
             if self._device.type == "cuda":
                 self._torch.cuda.empty_cache()
             yield Timing(size, seconds)
+
+    def exact_all_reduce(self, size: int) -> tuple[float, str | None]:
+        """Its time, and what was wrong with it. The sums are as large as stays exact, so they use every bit."""
+        pattern = (self._torch.arange(size // 4, device=self._device) % (2**24 // self._total) + 1).float()
+        data = pattern * self._mine
+        return self._time(data, repeats=1), mistake_in(data, pattern * self._total)
 
     def _time(self, data: Any, repeats: int) -> float:
         _finish(self._device)
@@ -118,7 +122,7 @@ class Workload:
         _finish(self._device)
         return (time.perf_counter() - started) / repeats
 
-    def _largest(self, value: float) -> float:
+    def largest(self, value: float) -> float:
         """Ranks must agree on anything that decides which collective comes next."""
         data = self._full(1, value)
         self._dist.all_reduce(data, op=self._dist.ReduceOp.MAX)

@@ -138,8 +138,8 @@ def _works_beside(node: Node, gpu: Gpu) -> bool:
     blames=[NODE], needs=["torch", "gpu_work", "gpu_times"], after=[driver, lost, visible, ranks, starts_cuda],
     disturbs=EVERYTHING)  # fmt: skip
 def compute(node: Node) -> Iterator[Finding]:
-    """Six products of 4096 × 4096, with a known result. A GPU that takes half as long again as others of its model is
-    measured twice more before it is named."""
+    """Six products of 4096 × 4096, compared bit for bit with a known result that uses every bit. A GPU that takes half
+    as long again as others of its model is measured twice more before it is named."""
     slow = slow_gpus(node.cluster)
     _torch_for_gpus(node)
     if not (times := gpu_times(node)):

@@ -1,0 +1,119 @@
+"""Reading the GPUs' temperature, power, slowdowns and error counters each second.
+
+A vendor has one function here, which gives a sampler for each of its GPUs, and a place in `_VENDORS`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from typing import Callable, Iterator, NamedTuple, Tuple
+
+from ..children import Child
+from ..probes.nvml import GpuHandle
+from ..records.burn import ErrorCounter, Gauge, Gauges, ReadGauges, Series, Slowdown
+from ..records.gpu import Gpu
+
+_PATIENCE_SECONDS = 60
+
+
+class GaugeSample(NamedTuple):
+    """None is what the GPU didn't tell."""
+
+    gauges: dict[Gauge, float | None]
+    slowdowns: list[Slowdown] | None
+    counters: dict[ErrorCounter, int | None]
+
+
+Samplers = Iterator[Tuple[Gauges, Callable[[], GaugeSample]]]
+
+# The general slowdown comes last, because the others set it too.
+_NVML_SLOWDOWNS: dict[Slowdown, int] = {"power brake": 0x80, "heat": 0x60, "hardware": 0x08}
+_SM_CLOCK, _SINCE_LOAD, _LINK_REPLAYS, _LINK_RECOVERIES = 1, 0, 0, 1
+
+
+def _nvidia() -> Samplers:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        device = GpuHandle(Gpu(index))
+        if device.handle is not None and (pci := device.get("PciInfo")):
+            domain, _, rest = pci.busId.upper().partition(":")
+            links = [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if device.get("NvLinkState", link)]
+            gauges = Gauges(f"{int(domain, 16):04X}:{rest}", device.get("Serial"))
+            yield gauges, functools.partial(_sample_nvidia, device, links)
+
+
+def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
+    def of_links(counter: int) -> int | None:
+        counts = [device.get("NvLinkErrorCounter", link, counter) for link in links]
+        return sum(counts) if counts and None not in counts else None
+
+    reasons, milliwatts = device.get("CurrentClocksEventReasons"), device.get("PowerUsage")
+    if reasons is None:
+        reasons = device.get("CurrentClocksThrottleReasons")  # its name before driver 535
+    return GaugeSample(
+        {
+            "celsius": device.get("Temperature", 0),
+            "watts": milliwatts and milliwatts / 1000,
+            "megahertz": device.get("ClockInfo", _SM_CLOCK),
+        },
+        None if reasons is None else [name for name, bits in _NVML_SLOWDOWNS.items() if reasons & bits][:1],
+        {
+            "corrected memory errors": device.get("TotalEccErrors", 0, _SINCE_LOAD),
+            "uncorrectable memory errors": device.get("TotalEccErrors", 1, _SINCE_LOAD),
+            "PCIe replays": device.get("PcieReplayCounter"),
+            "link replays": of_links(_LINK_REPLAYS),
+            "link recoveries": of_links(_LINK_RECOVERIES),
+        },
+    )
+
+
+_VENDORS = (_nvidia,)
+
+
+def _watch(points: int) -> Iterator[list[Gauges]]:
+    samplers = [sampler for vendor in _VENDORS for sampler in vendor()]
+    started = time.monotonic()
+    first: dict[tuple[str, ErrorCounter], int] = {}
+    while True:
+        for gpu, take in samplers:
+            sample, gpu.seconds = take(), round(time.monotonic() - started, 1)
+            for gauge, value in sample.gauges.items():
+                if value is not None:
+                    gpu.series.setdefault(gauge, Series()).add(value, points)
+            gpu.hottest_celsius = max(filter(None, (gpu.hottest_celsius, sample.gauges["celsius"])), default=None)
+            gpu.samples += sample.slowdowns is not None
+            for slowdown in sample.slowdowns or ():
+                gpu.slowdowns[slowdown] = gpu.slowdowns.get(slowdown, 0) + 1
+            for counter, total in sample.counters.items():
+                if total is not None:  # a reset of the GPU clears it, which undoes no error
+                    rise = total - first.setdefault((gpu.bus_id, counter), total)
+                    gpu.rises[counter] = max(gpu.rises.get(counter, 0), rise)
+        yield [gpu for gpu, _ in samplers]
+        time.sleep(1 - (time.monotonic() - started) % 1)
+
+
+class GaugeReader:
+    """The sampling runs in a child, until the agent ends."""
+
+    def __init__(self) -> None:
+        self._child: Child[list[Gauges]] | None = None
+
+    async def read(self, request: ReadGauges) -> list[Gauges]:
+        if self._child is None:
+            self._child = Child(functools.partial(_watch, request.points))
+            await self._child.advance(_PATIENCE_SECONDS)  # the counters, as they are before the load
+            self._following = asyncio.ensure_future(self._follow(self._child))
+        if self._child.trouble:
+            raise RuntimeError(self._child.trouble.detail)
+        return self._child.latest or []
+
+    async def _follow(self, child: Child[list[Gauges]]) -> None:
+        while not child.trouble and await child.advance(_PATIENCE_SECONDS):
+            pass
