@@ -38,6 +38,7 @@ _CYCLES, _SHORTEST_CYCLE_SECONDS, _LONGEST_CYCLE_SECONDS = 30, 0.25, 5
 _POINTS_IN_A_REPORT, _FEWEST_POINTS, _MOST_POINTS = 100_000, 12, 120  # of each measure
 _STEP_SECONDS = 30  # beyond a cycle, after which a device hangs
 _JOINING_SECONDS_PER_RANK = 0.25
+_GRACE_SECONDS = 1  # a crash takes longer to be known than the errors that it causes in other ranks
 _LOG_SECONDS = 30
 _NODES_READ_EACH_SECOND = 64
 
@@ -123,6 +124,7 @@ class _Load:
         try:
             for part in asyncio.as_completed(parts):
                 if failure := await part:
+                    await asyncio.sleep(_GRACE_SECONDS)
                     break
         finally:
             for part in parts:

@@ -93,8 +93,11 @@ class Arithmetic:
             self._choose(name)
             if name in self._types:
                 self._try_known_answer(name)
-            self._device.seconds_each(work.run, turn_ends)
-            work.count()
+            work.run()
+            work.count()  # which waits for it: a batch of fp64 takes some GPUs many seconds
+            while time.monotonic() < turn_ends:
+                work.run()
+                work.count()
 
     def _try_known_answer(self, name: str) -> None:
         """On new numbers each time, since a fault may show only with some."""

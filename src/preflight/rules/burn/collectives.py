@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterator
 
 from preflight.analysis.burn import Burnt, devices_of, thirds
-from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, fail, warn
+from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, Status, fail, warn
 from preflight.analysis.view import Cluster, Node, remembered
-from preflight.facts import EVERYTHING
-from preflight.judging.declare import first_failed, node_check
+from preflight.facts import EVERYTHING, Breakdown
+from preflight.judging.declare import node_check
 from preflight.rules.burn.common import AFTER, NEEDS, each_device, replace_it
 from preflight.rules.burn.errors import errors
 from preflight.rules.burn.results import correct, memory
@@ -32,10 +32,8 @@ def collectives(node: Node) -> Iterator[Finding]:
     def fine() -> str:
         if not (members := [device.state for device in devices_of(node) if device.state.collectives.runs]):
             raise Skip("it had no other rank to run them with")
-        if culprit := next(
-            filter(None, (first_failed(each, collectives.consults) for each in _wrong_on(cluster))), None
-        ):
-            raise Skip(f"moot after {culprit}")
+        if any(state.collectives.wrong for state in members) or _breakdowns(node):
+            raise Skip("moot after the fault of another node")
         return f"right on {members[0].world_size} ranks{', and steady' if _pace(cluster) else ''}"
 
     cluster = node.cluster
@@ -54,8 +52,11 @@ def _wrong_on(cluster: Cluster) -> list[Node]:
 
 @remembered
 def _is_explained(cluster: Cluster) -> bool:
-    """A device that errs by itself spoils the sums of all."""
-    return any(first_failed(node, collectives.consults) for node in _members(cluster))
+    """A device that errs or gives out by itself spoils the collectives of all."""
+    failures = (
+        problem for check in collectives.consults for node in _members(cluster) for problem in check.problems(node)
+    )
+    return any(problem.status is Status.FAIL and problem.blame is NODE for problem in failures)
 
 
 def _wrong(device: Burnt) -> Finding | None:
@@ -74,12 +75,16 @@ def _wrong(device: Burnt) -> Finding | None:
     return fail(LINK if node.cluster.multi_node else JOB, summary, _FIND_THE_LINK, evidence=evidence, hosts=[node.name])
 
 
-def _broke_down(node: Node) -> Finding | None:
+def _breakdowns(node: Node) -> list[Breakdown]:
     run = node.cluster.measurements.burn
-    breakdowns = run.breakdowns if run else []
-    alone = {each.hosts[0] for each in breakdowns if len(each.hosts) == 1}
-    if not (own := [each for each in breakdowns if node.name in each.hosts]):
+    return [each for each in run.breakdowns if node.name in each.hosts] if run else []
+
+
+def _broke_down(node: Node) -> Finding | None:
+    run, own = node.cluster.measurements.burn, _breakdowns(node)
+    if not (run and own):
         return None
+    alone = {each.hosts[0] for each in run.breakdowns if len(each.hosts) == 1}
     evidence = {"after": duration(own[-1].after_seconds), "error": own[-1].detail.partition("\n")[0][:300]}
     some_work_alone = not alone.issuperset(own[0].hosts)
     if node.name in alone and some_work_alone:
@@ -90,7 +95,8 @@ def _broke_down(node: Node) -> Finding | None:
         fix = "run preflight check on it, which tries NCCL's paths one by one"
         summary = "collectives fail under load, even within one node"
         return fail(JOB, summary, fix, evidence=evidence, hosts=[node.name])
-    if alone.isdisjoint(own[0].hosts):
+    all_alive = all(node.cluster.all_nodes[host].alive for host in own[0].hosts)
+    if all_alive and alone.isdisjoint(own[0].hosts) and not _is_explained(node.cluster):
         summary = "collectives between the nodes failed under load, although each node kept working"
         return fail(LINK, summary, _FIND_THE_LINK, evidence=evidence, hosts=[node.name])
     return None
