@@ -3,7 +3,6 @@
 import json
 import statistics
 import sys
-import time
 
 from preflight.render import formats
 from tests.burn.scenes import burnt
@@ -35,7 +34,7 @@ def rate():
             result = lab.check("n1", "--duration", "12s", "--nproc-per-node", "1", command="burn-in")
             (core,) = result["nodes"]["n1"]["facts"]["burn"]["devices"]
             bare = json.loads(lab.run_on("n1", sys.executable, "-c", BARE_LOOP).stdout)
-            turns.append([bare, *(core["timed_operations"] / core[time] for time in ("timed_seconds", "seconds"))])
+            turns.append([bare, *(core["timed_operations"] / core[span] for span in ("timed_seconds", "seconds"))])
     bare, timed, whole = (statistics.median(rates) / 1e9 for rates in zip(*turns, strict=True))
     print(f"| A bare `torch.mm` loop | {bare:.1f} GFLOP/s | |")
     verdict = "met" if timed / bare >= AIM else "MISSED"
@@ -45,10 +44,17 @@ def rate():
 
 def report_size():
     scene = burnt(512, gpus=8, seconds=4 * 3600, points=23)  # the most that so many devices keep
-    started = time.perf_counter()
-    report = scene.report()
-    sizes = ", ".join(f"{form} {len(formats.render(report, form)) / 1e6:.0f} MB" for form in ("json", "html"))
-    print(f"Simulated, 512 nodes with 8 GPUs for 4 h: {sizes}, in {time.perf_counter() - started:.1f} s")
+    scene.measurements.connections = []  # of every pair, which no real run has
+
+    def megabytes():
+        report = scene.report()
+        return ", ".join(f"{len(formats.render(report, form)) / 1e6:.1f} MB of {form}" for form in ("json", "html"))
+
+    print(f"Simulated, 512 nodes with 8 GPUs for 4 h: {megabytes()}")
+    scene.job.burn_seconds = scene.measurements.burn = None
+    for facts in scene.nodes.values():
+        facts.burn = None
+    print(f"A check of the same nodes: {megabytes()}")
 
 
 if __name__ == "__main__":

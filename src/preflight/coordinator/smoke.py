@@ -98,7 +98,7 @@ class _AllReduce:
     async def _prove_needed(self) -> None:
         """With spares, exactly the hosts that the job will get must have passed together."""
         need, proof = self._fleet.job.need, rounds.proof(self._fleet.measurements.rounds)
-        if need and proof:
+        if need and proof and not self._fleet.job.burn_seconds:  # a burn-in has yet to show which are good
             good = good_hosts(self._fleet.view(), self._fleet.ready(*_FACTS))
             if len(good) >= need and tuple(good[:need]) != proof.hosts:
                 await self._run_whole(good, need)

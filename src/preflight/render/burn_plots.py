@@ -24,7 +24,7 @@ _TITLES: dict[Measure | Gauge, str] = {
 _GAUGE_UNITS = {"celsius": "°C", "watts": "W", "megahertz": "MHz"}
 _LEAST_SPAN = 0.2  # of the highest value, or noise would look like a trend
 _OPEN_UP_TO = 16  # nodes
-_LINES_IN_A_PAGE = 8192  # beyond these, healthy nodes get only their first plot
+_LINES_IN_A_PAGE = 25_000  # beyond these, healthy nodes get only their first plot
 
 
 @dataclass(frozen=True)

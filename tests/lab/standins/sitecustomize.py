@@ -137,6 +137,8 @@ def plant_defect(torch, name):
             bits[[3, 4]] = bits[[4, 3]]
         elif name == "crash" and age() > 1:
             os.kill(os.getpid(), signal.SIGSEGV)
+        elif name == "hang" and age() > 1:
+            time.sleep(600)
         return product
 
     def defective_copy(target, source, **options):

@@ -62,7 +62,7 @@ class CpuCore(Processor):
     """Other processes take turns with ours. So each timed operation is far shorter than a turn, and the quick ones
     count: those that nothing interrupted. A core that is slow is slow in those too."""
 
-    timed_shape, side, block_bytes, copied_blocks, batch, quantile = (192, 512), 128, 2 << 20, 16, 1, 0.1
+    timed_shape, side, block_bytes, copied_blocks, batch, quantile = (128, 1024), 128, 2 << 20, 16, 1, 0.1
 
     def __init__(self, index: int, processes: int) -> None:
         import torch

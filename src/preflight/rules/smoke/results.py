@@ -28,7 +28,8 @@ def absent(node: Node, after: Sequence[Check]) -> Iterator[Finding]:
         raise Skip(f"moot after {cause}")
     rounds.skip_if_python_is_guessed(node)
     if reason := rounds.cannot_start(node):
-        fix = "name the job's interpreter with --python or --setup, or add --smoke off"
+        fix = "name the job's interpreter with --python or --setup"
+        fix += "" if cluster.job.burn_seconds else ", or add --smoke off"
         yield unknown(reason, fix=fix if node.facts.torch else None)
         return
     if cluster.measurements.timed_out:
