@@ -28,6 +28,7 @@ def blocks(page, language):
     [
         ("README.md", NodeSpec(), "trained on 2 ranks"),
         ("docs/before-a-job.md", NodeSpec(), "pass ['n1', 'n2']"),
+        ("docs/new-nodes.md", NodeSpec(), "burn.correct pass ['n1', 'n2', 'n3']"),
         ("docs/run.md", NodeSpec(), "1 node fit to run"),
         ("docs/profiles.md", NodeSpec(nvml=hardware.gpus(2)), "2 × NVIDIA H100"),
     ],

@@ -33,11 +33,11 @@ def check(gpus, tmp_path):
     private = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     prefix = private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else []
 
-    def run(*arguments, save_as=None, env=None):
+    def run(*arguments, save_as=None, env=None, verb="check"):
         path = tmp_path / "report.json"
         path.unlink(missing_ok=True)
         job = ["--python", JOBS_PYTHON, "--env", "NCCL_SOCKET_IFNAME=lo", "--timeout", str(CHECK_SECONDS)]
-        command = [*prefix, PREFLIGHT, "check", "--output", path, *job, *arguments]
+        command = [*prefix, PREFLIGHT, verb, "--output", path, *job, *arguments]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
         assert path.exists(), done.stderr
         if save_as and (folder := os.environ.get("GPU_RECORDINGS")):  # before any assertion: a surprise is worth most
@@ -60,6 +60,17 @@ def test_this_machine_passes_with_nccl_in_forked_ranks(check, gpus):
     assert all(result.findings(name, "pass") for name in ("gpu.driver", "gpu.cuda", "gpu.compute")), result
     assert (result["smoke"]["backend"], result["smoke"]["world_size"]) == ("nccl", len(gpus))
     assert {f"GPU-{rank['gpu_uuid']}" for rank in ranks_of(result)} == {gpu.uuid for gpu in gpus}
+
+
+def test_a_burn_in_finds_nothing_wrong_and_fills_the_memory(check, gpus):
+    result = check("--duration", "60s", verb="burn-in", save_as="burn-in")
+    assert result.code == 0, result
+    assert all(result.findings(f"burn.{name}", "pass") for name in ("correct", "memory", "errors", "throttle")), result
+    (burn,) = (node["facts"]["burn"] for node in result["nodes"].values())
+    assert all(device["patterned_bytes"] > 0.7 * device["memory_bytes"] for device in burn["devices"])
+    assert {gauges["bus_id"] for gauges in burn["gauges"] if "watts" in gauges["series"]} == {
+        gpu.bus_id for gpu in gpus
+    }
 
 
 def test_several_ranks_share_one_gpu_as_if_on_several_nodes(check):

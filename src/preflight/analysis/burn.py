@@ -39,6 +39,11 @@ class Burnt:
     def bus_id(self) -> str | None:
         return self.gpu.bus_id if self.gpu else None
 
+    @property
+    def driver(self) -> str | None:
+        reading = self.node.facts.nvml
+        return reading.driver if self.gpu and reading else None
+
     @cached_property
     def gauges(self) -> Gauges | None:
         sampled = self.node.facts.burn.gauges if self.node.facts.burn else []

@@ -148,7 +148,7 @@ def _plots(
 
 
 def _software(node: Node) -> str:
-    torch, driver = node.facts.torch, node.facts.nvml.driver if node.facts.nvml else None
+    torch, driver = node.facts.torch, devices_of(node)[0].driver
     types = ", ".join(devices_of(node)[0].state.known)
     parts = {"torch": torch.version if torch else None, "driver": driver, "products in": types}
     return "; ".join(f"{name} {value}" for name, value in parts.items() if value)

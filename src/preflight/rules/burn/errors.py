@@ -63,10 +63,10 @@ def _counted(device: Burnt) -> Finding | None:
 def _logged_since(node: Node) -> list[Finding] | None:
     """What the check of the kernel log says now, and didn't before. None if there is no log to read."""
     log, driver = node.facts.burn.kernel_log if node.facts.burn else None, node.facts.nvml
-    if not (log and log.readable and driver):
+    if not (log and log.readable):
         return None
     # That the driver asked for no reset before the load excuses nothing that came later.
-    driver = replace(driver, gpus=[replace(gpu, recovery_action=None) for gpu in driver.gpus])
+    driver = driver and replace(driver, gpus=[replace(gpu, recovery_action=None) for gpu in driver.gpus])
     views = (
         Node(node.name, replace(node.facts, kernel_log=each, nvml=driver), node.cluster, node.job)
         for each in (node.facts.kernel_log, log)

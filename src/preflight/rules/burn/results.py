@@ -112,8 +112,7 @@ def _stopped(device: Burnt) -> Finding | None:
 
 
 def _ballot(device: Burnt, name: str) -> Hashable:
-    driver = device.node.facts.nvml.driver if device.gpu and device.node.facts.nvml else None
-    return device.kind, driver, name, device.state.digests[name].inputs
+    return device.kind, device.driver, name, device.state.digests[name].inputs
 
 
 @remembered
