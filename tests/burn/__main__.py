@@ -8,7 +8,7 @@ from collections import Counter
 
 from tests.lab.cluster import Lab, NodeSpec, missing
 
-DEFECTS = ("stuck-bit", "rare-flip", "swap", "bad-word", "slow", "slowing")
+DEFECTS = ("stuck-bit", "rare-flip", "swap", "bad-word", "slow", "slowing", "wrong-sum", "hang")
 
 
 def burn_in(defect, number):

@@ -109,3 +109,9 @@ def test_collectives_that_fail_under_load_end_no_nodes_burn_in(lab):
     result = cluster.check("n[1-2]", "--duration", "10s", *UNTIMED, command="burn-in")
     assert (result.failures, result["bad_hosts"]) == ([("burn.collectives", "link", ["n1", "n2"])], []), result
     assert result.one("burn.correct", "pass")["hosts"] == ["n1", "n2"]
+
+
+def test_an_ordinary_check_sees_a_stuck_low_bit(lab):
+    node = NodeSpec(nvml=hardware.gpus(2), torch={"cuda": "Socket", "defect": "stuck-bit", "local_rank": 1})
+    result = lab(1, node).check("n1", "--only", "gpu.compute")
+    assert result.one("gpu.compute", "fail")["device"] == hardware.bus_id(1)
