@@ -37,6 +37,7 @@ bench: lab  ## Time preflight beside its baselines
 	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.hangs
 	$(BIN)/python -m benchmarks.watch
+	$(BIN)/python -m benchmarks.burn
 
 catalogue: $(BIN)/preflight
 	$(BIN)/python docs/generate.py catalogue > checks/README.md

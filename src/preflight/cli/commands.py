@@ -20,6 +20,7 @@ from preflight.version import VERSION
 EXAMPLES = {
     "check": "'gpu[01-16]' --setup 'conda activate train'",
     "run": "-- torchrun --nproc-per-node 8 train.py",
+    "burn-in": "'gpu[01-16]' --duration 2h -o burn-in.html",
     "inspect": "--job 4242",
     "explain": "slurm-4242.out",
     "show": "report.json --verbose",
@@ -30,7 +31,7 @@ EXAMPLES = {
     "checks": "net.ifname",
 }
 # Those that read the config file, with the keys that each ignores. `learn` may be writing that very profile.
-_CONFIGURED = {"check": [], "run": [], "inspect": [], "history": [], "learn": ["profile"]}
+_CONFIGURED = {"check": [], "run": [], "burn-in": [], "inspect": [], "history": [], "learn": ["profile"]}
 
 
 def app_with(names: Iterable[str] = EXAMPLES) -> typer.Typer:

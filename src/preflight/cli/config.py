@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from preflight.cli.burn_in import burn_in
 from preflight.cli.check import check
 from preflight.cli.groups import is_typed
 from preflight.cli.run import run
@@ -31,7 +32,7 @@ _HELP = (
 def config_keys() -> list[Key]:
     """All that a file may have."""
     found = {}
-    for command in (check, run):
+    for command in (check, run, burn_in):
         for name, parameter in signature(command).parameters.items():
             match get_args(parameter.annotation):
                 case kind, Flag() as flag, *_:
