@@ -236,7 +236,7 @@ def test_only_counters_that_rose_are_a_slowdown():
 
 def test_a_failed_all_reduce_gets_amds_advice():
     made = scene(smoke="nccl", nproc_per_node=1)
-    made.last.torch = Torch(None, "2.9.0+rocm6.4", "6.4", ["nccl"])
+    made.last.torch = Torch(None, "2.9.0+rocm6.4", "6.4", ["nccl"], vendor="amd")
     rank = Rank(0, 0, "init", trouble=Trouble("error", "Call to ibv_reg_mr failed with error Cannot allocate memory"))
     made.measurements.rounds = [Round(why, "nccl", {"n1": [dataclasses.replace(rank)]}) for why in ("whole", "alone")]
     assert made.said("smoke.allreduce").fix == advice_for("rdma-memory", "amd").fix != ADVICE["rdma-memory"].fix

@@ -41,7 +41,7 @@ class Burnt:
 
     @property
     def driver(self) -> str | None:
-        reading = self.node.facts.nvml
+        reading = self.node.driver
         return reading.driver if self.gpu and reading else None
 
     @cached_property

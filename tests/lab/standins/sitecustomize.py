@@ -11,6 +11,7 @@ STANDIN_TORCH is a JSON object:
   once          a file that keeps that signal, or a GPU's hang, from coming a second time
   oom           a cgroup's memory.events, in which a kill is counted before that signal
   cuda          make "cuda" mean the CPU and "nccl" mean Gloo, and log as NCCL does that this network is used
+  rocm          with that, be a ROCm build
   cuda_order    NVML's index of each of CUDA's devices
   defect        of the hardware, for a burn-in: a name in `plant_defect`
   memory        the bytes that a pretended GPU has
@@ -208,10 +209,14 @@ def pretend_cuda(torch):
         init("gloo", **options)
 
     real_device, torch.device, torch.mm, torch.version.cuda = torch.device, Device, mm, "12.4"
+    if PLAN.get("rocm"):
+        torch.version.cuda, torch.version.hip = None, "6.4.43482"
     torch.arange, torch.ones, torch.full = map(on_the_cpu, (torch.arange, torch.ones, torch.full))
     torch.zeros, torch.randn = map(on_the_cpu, (counted_zeros, torch.randn))
     torch.Tensor.to = lambda tensor, where: tensor if isinstance(where, Device) else to(tensor, where)
-    torch.Generator, torch.Tensor.pin_memory = lambda device=None: generator(), torch.Tensor.clone
+    # A class, since modules that torch imports later have it in their annotations.
+    torch.Generator = type("Generator", (), {"__new__": lambda _, device=None: generator()})
+    torch.Tensor.pin_memory = torch.Tensor.clone
     dist.init_process_group, dist.is_nccl_available = init_gloo, lambda: True
     cuda.get_device_properties, cuda.set_device, cuda.empty_cache = properties, set_device, lambda: None
     cuda._sleep, cuda.synchronize = queued.append, lambda device: time.sleep(sum(queued) / 2e9)

@@ -11,6 +11,7 @@ import time
 from typing import Callable, Iterator, NamedTuple, Tuple
 
 from ..children import Child
+from ..probes import accelerators, amd_sensors, sysfs
 from ..probes.nvml import GpuHandle
 from ..records.burn import ErrorCounter, Gauge, Gauges, ReadGauges, Series, Slowdown
 from ..records.gpu import Gpu
@@ -29,8 +30,12 @@ class GaugeSample(NamedTuple):
 Samplers = Iterator[Tuple[Gauges, Callable[[], GaugeSample]]]
 
 # The general slowdown comes last, because the others set it too.
-_NVML_SLOWDOWNS: dict[Slowdown, int] = {"power brake": 0x80, "heat": 0x60, "hardware": 0x08}
+_SLOWDOWNS: dict[Slowdown, int] = {"power brake": 0x80, "heat": 0x60, "hardware": 0x08}
 _SM_CLOCK, _SINCE_LOAD, _LINK_REPLAYS, _LINK_RECOVERIES = 1, 0, 0, 1
+
+
+def _slowdowns(reasons: int | None) -> list[Slowdown] | None:
+    return None if reasons is None else [name for name, bits in _SLOWDOWNS.items() if reasons & bits][:1]
 
 
 def _nvidia() -> Samplers:
@@ -63,7 +68,7 @@ def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
             "watts": milliwatts and milliwatts / 1000,
             "megahertz": device.get("ClockInfo", _SM_CLOCK),
         },
-        None if reasons is None else [name for name, bits in _NVML_SLOWDOWNS.items() if reasons & bits][:1],
+        _slowdowns(reasons),
         {
             "corrected memory errors": device.get("TotalEccErrors", 0, _SINCE_LOAD),
             "uncorrectable memory errors": device.get("TotalEccErrors", 1, _SINCE_LOAD),
@@ -74,7 +79,31 @@ def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
     )
 
 
-_VENDORS = (_nvidia,)
+def _amd() -> Samplers:
+    found = accelerators.scan()
+    for bus_id in found.gpus if found.vendor == "amd" else ():
+        serial = sysfs.text(accelerators.PCI, bus_id, "serial_number")
+        yield Gauges(bus_id.upper(), serial), _samples_of_amd(bus_id).__next__
+
+
+def _samples_of_amd(bus_id: str) -> Iterator[GaugeSample]:
+    """A slowdown shows only between two readings."""
+    earlier = None
+    while True:
+        gpu, watts, megahertz, replays, metrics = amd_sensors.sample(bus_id)
+        yield GaugeSample(
+            {"celsius": gpu.celsius, "watts": watts, "megahertz": megahertz},
+            _slowdowns(amd_sensors.slowdowns(earlier, metrics)),
+            {
+                "corrected memory errors": gpu.ecc_corrected,
+                "uncorrectable memory errors": gpu.ecc_uncorrected,
+                "PCIe replays": replays,
+            },
+        )
+        earlier = metrics
+
+
+_VENDORS = (_nvidia, _amd)
 
 
 def _watch(points: int) -> Iterator[list[Gauges]]:

@@ -54,11 +54,12 @@ def _import_torch() -> Torch:
         import torch
         import torch.distributed as dist
     except Exception as error:
-        loaded = re.findall(r"/.*/libnccl\.so[.\d]*$", sysfs.text("/proc/self/maps") or "", re.MULTILINE)
+        loaded = re.findall(r"/.*/lib[nr]ccl\.so[.\d]*$", sysfs.text("/proc/self/maps") or "", re.MULTILINE)
         return Torch(error=describe(error), libnccl=sorted(set(loaded)))
     # These only say what was compiled in.
     built = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()} if dist.is_available() else {}
-    return Torch(None, str(torch.__version__), torch.version.cuda, [name for name in built if built[name]])
+    backends, hip = [name for name in built if built[name]], torch.version.hip
+    return Torch(None, str(torch.__version__), torch.version.cuda or hip, backends, vendor="amd" if hip else "nvidia")
 
 
 class ForkServer:

@@ -111,7 +111,7 @@ def _environment(plan: RunRanks, state: Rank) -> dict[str, str]:
     if plan.backend == "nccl":
         env.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE="")
     else:
-        env["CUDA_VISIBLE_DEVICES"] = ""  # Gloo's barrier would start CUDA
+        env.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # Gloo's barrier would start CUDA
     if plan.gloo_interface:
         env["GLOO_SOCKET_IFNAME"] = interface_named(plan.gloo_interface)
     if plan.switch and plan.switch in SWITCHES:

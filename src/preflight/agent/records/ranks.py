@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Literal
 
+from .gpu import VendorName
 from .wire import Record, Trouble
 
 # In order. A rank is `waiting` once it has reached the store, until every other has. NCCL starts up in the `first
@@ -22,9 +23,10 @@ class ImportTorch(Record):
 class Torch(Record):
     error: str | None = None
     version: str | None = None
-    cuda: str | None = None  # the CUDA release that it was built for
+    cuda: str | None = None  # the release of CUDA or ROCm that it was built for
     backends: list[str] = field(default_factory=list)
     libnccl: list[str] = field(default_factory=list)  # left loaded by a failed import: a preloaded one, and torch's
+    vendor: VendorName = "nvidia"  # for whose GPUs, if for any
 
 
 class OpenStore(Record):

@@ -36,6 +36,8 @@ class Amd(Vendor):
     watch_links = "amd-smi xgmi"
     set_partitions = "amd-smi set --compute-partition and --memory-partition"
     give_a_pod_gpus = "make the gate's pod privileged, and mount the host's /dev in it"
+    reinstall_torch = "reinstall the ROCm build of torch"
+    match_library = "install the ROCm that torch was built for"
     only_this_gpu = hip.HIP
     direct_rdma = DirectRdma(
         marks={"amdkfd": ((0, 0, 0), (3, 0, 0))},

@@ -46,6 +46,8 @@ class Nvidia(Vendor):
     watch_links = "nvidia-smi nvlink -e"
     set_partitions = "nvidia-smi mig"
     give_a_pod_gpus = "give the gate's pod NVIDIA's runtime: runtimeClassName: nvidia, and NVIDIA_VISIBLE_DEVICES=all"
+    reinstall_torch = "reinstall torch with its nvidia-* packages"
+    match_library = "install the nvidia-nccl that torch requires"
     only_this_gpu = "CUDA_VISIBLE_DEVICES"
     direct_rdma = DirectRdma(
         marks={

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from preflight.agent.records.gpu import Gpu, GpuBus, KernelLog, Reading, VendorName, Xid
 from preflight.agent.records.node import Survey
+from preflight.agent.records.ranks import Torch
 from preflight.job.profile import XidClass
 from preflight.models.defect import Defect
 from preflight.models.settings import Version
@@ -58,6 +59,8 @@ class Vendor(ABC):
     watch_links: str  # the one that shows errors between GPUs
     set_partitions: str
     give_a_pod_gpus: str  # all of them, without taking them from the jobs
+    reinstall_torch: str
+    match_library: str  # to torch
     only_this_gpu: str  # the variable that takes a UUID
     direct_rdma: DirectRdma
     own_settings: Collection[str] = ()  # NCCL_ variables that its library reads, whatever NCCL does
@@ -125,6 +128,9 @@ class Vendor(ABC):
     @abstractmethod
     def status_command(self, gpu: Gpu) -> str:
         """That shows its clocks, power and temperatures."""
+
+    def runs(self, torch: Torch) -> bool:
+        return torch.vendor == self.key
 
     def after_ecc_errors(self, gpu: Gpu) -> str:
         return self.reset_advice(gpu)

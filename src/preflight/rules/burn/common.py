@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from preflight.agent.records.burn import Measure, Tally
-from preflight.agent.records.gpu import Gpu
 from preflight.analysis import rounds
 from preflight.analysis.burn import Burnt, devices_by_kind, devices_of
 from preflight.analysis.findings import JOB, NODE, Finding, Skip, Status, Unknown, fail, passed, skip, unknown
 from preflight.analysis.view import Node
 from preflight.judging.declare import Check
-from preflight.judging.gpus import command_for, named, use
+from preflight.judging.gpus import named, use
 from preflight.rules.gpu.compute import compute, starts_cuda
 from preflight.rules.gpu.devices import driver, lost
 from preflight.rules.gpu.mapping import ranks, visible
@@ -30,7 +29,7 @@ def refusal(node: Node) -> Finding | None:
     least = node.rules.thresholds.busy_gpu_gib
     if busy := [gpu for gpu in node.jobs_gpus if not gpu.mig_enabled and use(node, gpu).is_busy(least)]:
         others = f" and {len(busy) - 1} more are" if busy[1:] else " is"
-        fix = "end what runs there, or leave those GPUs out with --env CUDA_VISIBLE_DEVICES=..."
+        fix = f"end what runs there, or leave those GPUs out with --env {node.vendor.only_this_gpu}=..."
         return unknown(f"not loaded, because {named(busy[0])}{others} in use", fix=fix)
     return None
 
@@ -54,19 +53,16 @@ def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _query(gpu: Gpu) -> str:
-    return command_for(gpu, "-q")
-
-
 def replace_it(device: Burnt) -> str:
     if device.gpu:
-        return f"drain the node, and have the GPU replaced; send this report and the output of {_query(device.gpu)}"
+        query = device.node.vendor.status_command(device.gpu)
+        return f"drain the node, and have the GPU replaced; send this report and the output of {query}"
     return "drain the node, and have its processor and memory tested; send the vendor this report"
 
 
 def look_at_clocks(device: Burnt) -> str:
     if device.gpu:
-        return f"check its cooling, and its clocks and power limit with {_query(device.gpu)}"
+        return f"check its cooling, and its clocks and power limit with {device.node.vendor.status_command(device.gpu)}"
     return "check the node's cooling, its frequency governor and its firmware's power settings"
 
 

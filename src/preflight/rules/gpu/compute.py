@@ -14,7 +14,7 @@ from preflight.analysis.view import MEASUREMENTS_TO_ACCUSE, Cluster, Node, remem
 from preflight.facts import EVERYTHING, Round
 from preflight.judging.causes import caused, stated_cause
 from preflight.judging.declare import node_check
-from preflight.judging.gpus import command_for, named, reset_advice
+from preflight.judging.gpus import named, reset_advice
 from preflight.models import cuda
 from preflight.models.settings import integer
 from preflight.rules.gpu.devices import driver, lost
@@ -27,7 +27,7 @@ _GPU_FAULT = re.compile(
 )
 
 
-@node_check("gpu.cuda", "Can the job's torch start CUDA with this driver and architecture?",
+@node_check("gpu.cuda", "Can the job's torch start CUDA or HIP with this driver and architecture?",
     blames=[NODE, JOB], needs=["torch", "gpu_work"], after=[driver, lost, visible, ranks],
     disturbs=EVERYTHING, foresees=["driver"])  # fmt: skip
 def starts_cuda(node: Node) -> Iterator[Finding]:
@@ -37,10 +37,10 @@ def starts_cuda(node: Node) -> Iterator[Finding]:
     if node.cluster.smoke_backend == "nccl" and (finding := broken_torch(node)):
         yield finding
         return
-    torch = _torch_for_gpus(node)
-    if torch.cuda is None or "nccl" not in torch.backends:
-        summary = f"torch {torch.version} of {python_of(node)} was built without CUDA or NCCL"
-        yield fail(JOB, summary, "install a CUDA build of torch")
+    torch, vendor = _torch_for_gpus(node), node.vendor
+    if torch.cuda is None or not vendor.runs(torch) or "nccl" not in torch.backends:
+        summary = f"torch {torch.version} of {python_of(node)} was built without {vendor.platform} or {vendor.library}"
+        yield fail(JOB, summary, f"install a {vendor.platform} build of torch")
         return
     started = [rank for own in node.rounds for rank in own]
     unspoilt = [round_ for round_ in _unspoilt(node.cluster) if node.name in round_.ranks]
@@ -58,7 +58,7 @@ def starts_cuda(node: Node) -> Iterator[Finding]:
                 finding.evidence["first failure"] = rounds.story(first, node.name)
             yield finding
     elif len({rank.local_rank for rank in started if rank.work_seconds is not None}) >= node.ranks:
-        yield passed(f"torch {torch.version} starts CUDA {torch.cuda}")
+        yield passed(f"torch {torch.version} starts {vendor.platform} {torch.cuda}")
     else:
         raise _took_no_part(node)
 
@@ -77,9 +77,10 @@ def broken_torch(node: Node) -> Finding | None:
     loaded = torch.libnccl or ([library.path] if library and library.path else [])
     if loaded and re.search(r"symbol: _?p?nccl", torch.error):
         summary += f"; it loads {' and '.join(loaded)}"
-        fix = "take any libnccl off LD_PRELOAD and LD_LIBRARY_PATH, or install the nvidia-nccl that torch requires"
+        other = f"lib{node.vendor.library.lower()}"
+        fix = f"take any {other} off LD_PRELOAD and LD_LIBRARY_PATH, or {node.vendor.match_library}"
     else:
-        fix = "reinstall torch with its nvidia-* packages, and check LD_LIBRARY_PATH; if the job sets that, use --setup"
+        fix = f"{node.vendor.reinstall_torch}, and check LD_LIBRARY_PATH; if the job sets that, use --setup"
     return fail(JOB, summary, fix, hosts=[node.name])
 
 
@@ -102,20 +103,20 @@ def _torch_for_gpus(node: Node) -> Torch:
 def _cuda_failure(node: Node, torch: Torch, rank: Rank) -> Finding:
     assert rank.trouble
     said = rank.trouble.detail.partition("\n")[0]
-    gpu = node.gpu_of(rank.local_rank)
-    summary = f"CUDA does not start on {named(gpu) if gpu else f'device {rank.local_rank}'}: {said}"
-    cause = stated_cause([rank.trouble.detail])
+    gpu, vendor = node.gpu_of(rank.local_rank), node.vendor
+    summary = f"{vendor.runtime} does not start on {named(gpu) if gpu else f'device {rank.local_rank}'}: {said}"
+    cause = stated_cause([rank.trouble.detail], vendor)
     if gpu and _works_beside(node, gpu) and not gpu.processes:
         if cause and cause.blame == "node":
             return caused(cause, summary, device=gpu.bus_id)
         if rank.trouble.kind == "hung" or _GPU_FAULT.search(said):
-            fix = f"{reset_advice(gpu)}; if that doesn't cure it, run dcgmi diag -r 3 and replace the GPU"
+            fix = f"{reset_advice(gpu)}; if that doesn't cure it, run {vendor.diagnostic} and replace the GPU"
             return fail(NODE, f"{summary}; the same code runs on the node's other GPUs", fix, device=gpu.bus_id)
     if rank.trouble.kind == "hung":
         if not any(other.work_seconds for round_ in node.cluster.measurements.rounds for other in round_.all_ranks):
             fix = "it started on no GPU: look for a slow file system, or a torch that must compile its kernels"
             return fail(JOB, summary, fix)
-        return fail(NODE, summary, "drain and reboot the node; its kernel log may have an Xid")
+        return fail(NODE, summary, f"drain and reboot the node; its kernel log may have an {vendor.event}")
     installed = node.facts.nvml.driver if node.facts.nvml else None
     needed = cuda.OLDEST_DRIVER.get(integer(torch.cuda, 0), 0)
     if (not cause or cause.cause == "driver") and installed and integer(installed, 0) < needed:
@@ -123,8 +124,9 @@ def _cuda_failure(node: Node, torch: Torch, rank: Rank) -> Finding:
         finding.fix = f"CUDA {torch.cuda} needs driver {needed} or newer, not {installed}: {finding.fix}"
         return finding
     if cause:
-        return caused("gpu-busy" if cause.cause == "gpu-oom" else cause, summary)  # we ask for very little
-    only = f"CUDA_VISIBLE_DEVICES={shlex.quote(gpu.uuid)} " if gpu and gpu.uuid else ""
+        is_full = cause.cause == "gpu-oom"  # although we ask for very little
+        return caused("gpu-busy" if is_full else cause, summary, vendor=vendor)
+    only = f"{vendor.only_this_gpu}={shlex.quote(gpu.uuid)} " if gpu and gpu.uuid else ""
     return fail(JOB, summary, f"run {only}python -c 'import torch; torch.ones(1).cuda()' on the node to see more")
 
 
@@ -149,10 +151,10 @@ def compute(node: Node) -> Iterator[Finding]:
         gpu = node.gpu_of(index)
         assert gpu
         if index in wrong:
-            fix = "drain the node, run dcgmi diag -r 3, and replace the GPU"
+            fix = f"drain the node, run {node.vendor.diagnostic}, and replace the GPU"
             yield fail(NODE, f"{named(gpu)} computed a matrix product wrongly", fix, device=gpu.bus_id)
         elif (node.name, index) in slow and len(times[index]) >= MEASUREMENTS_TO_ACCUSE:
             summary = f"{named(gpu)} takes {slow[node.name, index]:.1f} times as long as its peers"
-            fix = f"check its clocks, power limit and cooling: {command_for(gpu, '-q')}"
+            fix = f"check its clocks, power limit and cooling: {node.vendor.status_command(gpu)}"
             yield warn(NODE, summary, fix, device=gpu.bus_id)
     yield passed("every GPU computes rightly")
