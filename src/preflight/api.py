@@ -51,6 +51,8 @@ def check(
     profile: _File | None = None,
     paths: str | Iterable[str] = (),
     shared: _File | Iterable[_File] = (),
+    topology: _File | None = None,
+    topology_label: str | Iterable[str] = (),
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     passive: bool = False,
@@ -82,7 +84,7 @@ def _options(given: dict[str, Any]) -> Options:
         raise UsageError('env takes names and their values, as in env={"NCCL_DEBUG": "WARN"}')
     plain = {name: _plain(value) for name, value in given.items()}
     plain["env"] = _plain([f"{name}={value}" for name, value in env.items()])
-    for name in ("hosts", "env_file", "paths", "shared", "only", "skip"):
+    for name in ("hosts", "env_file", "paths", "shared", "topology_label", "only", "skip"):
         if isinstance(plain[name], str):
             plain[name] = [plain[name]]
     try:

@@ -11,6 +11,7 @@ from preflight.agent.records.node import NcclLibrary, PathState, ProgramState, S
 from preflight.agent.records.ranks import Rank, Torch
 from preflight.agent.records.rdma import Registration
 from preflight.job.spec import Backend
+from preflight.job.topology.model import Topology
 
 
 class Disturbs(Flag):
@@ -61,6 +62,7 @@ class NodeFacts(Survey):
     nccl: NcclLibrary | None = None
     registrations: list[Registration] | None = None
     torch: Torch | None = None
+    why_host_memory: str | None = None  # RDMA was timed from there, and not from a GPU's
     counters_later: dict[str, dict[str, int]] | None = None
     clock: Clock | None = None
     paths: dict[str, PathState] = field(default_factory=dict)
@@ -86,6 +88,22 @@ class Transfer(Struct):
     target: str
     bytes_per_second: float
     alone: bool = False  # measured again, with nothing else under way
+    rail: int = 0  # which of the job's interfaces
+
+
+class RdmaFlow(Struct, omit_defaults=True, gc=False):
+    """Writes from one port to another on its rail, or to itself."""
+
+    source: str
+    target: str
+    rail: int
+    source_port: str
+    target_port: str
+    bytes_per_second: float
+    gpu_ends: int = 0  # how many of the two used a GPU's memory
+    alone: bool = False
+    lower_bound: bool = False  # the adapter had to wait for us
+    error: str | None = None
 
 
 class RdmaTrial(Struct, omit_defaults=True):
@@ -148,6 +166,9 @@ class Measurements(Struct):
     master_elsewhere: bool = False  # it is a node of the job that was not checked
     rounds: list[Round] = []
     timed_out: bool = False
+    rdma_flows: list[RdmaFlow] = []
+    topology: Topology | None = None  # of these nodes, as they were named
+    more_pairs: dict[str, int] = {}  # for "connections" and "rdma": how many worked too, and are only counted
     own_errors: dict[str, str] = {}  # by fact: the error in preflight that kept it from being gathered
 
 

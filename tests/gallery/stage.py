@@ -24,6 +24,7 @@ from tests.lab.cluster import PATH, PREFLIGHT, Lab, NodeSpec, address
 NODES = ["n1", "n2", "n3"]
 _CHECKOUT = Path(__file__).parents[2]
 _PYTHON = "/usr/bin/python3"  # which has no torch
+_RATES = "net.bandwidth,rdma.bandwidth,net.switch"
 _WIRES = 10
 _USER = 4242
 _DEVICES = {"null": 3, "zero": 5, "random": 8, "urandom": 9}
@@ -88,7 +89,7 @@ class _Crew:
         job = next(iter(machines.values())).job
         way = {"transport": "ssh"} if job.within == "pod" else {"via": f"{self._roots}/{{host}}.enter"}
         # Rates between namespaces measure only this machine's load.
-        return preflight.check(list(machines), python=_PYTHON, smoke="off", skip="net.bandwidth", env=job.env, **way)
+        return preflight.check(list(machines), python=_PYTHON, smoke="off", skip=_RATES, env=job.env, **way)
 
     def command(self, machine, arguments):
         self._build({"n1": machine})

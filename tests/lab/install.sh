@@ -11,7 +11,7 @@ fi
 packages=(
     clustershell gcc git iproute2 libc6-dev nftables openssh-client openssh-server procps python3 tcsh util-linux zsh
     openmpi-bin pdsh
-    busybox-static cpio ibverbs-providers kmod libibverbs-dev qemu-system-x86
+    busybox-static cpio ibverbs-providers kmod libibverbs-dev perftest qemu-system-x86
     chromium cron curl fonts-dejavu-core prometheus prometheus-node-exporter systemd
     libslurm-dev munge slurm-client slurmctld slurmd openssl
 )

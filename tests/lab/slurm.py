@@ -14,14 +14,15 @@ _CONFIGURATION = "/etc/slurm"
 
 
 class Slurm:
-    def __init__(self, lab, *settings, gpus=0, cpus=8):
+    def __init__(self, lab, *settings, gpus=0, cpus=8, topology=None):
         """`settings` are more lines for slurm.conf. Each node gets `gpus` GRES, which are copies of /dev/null."""
         if not shutil.which("slurmctld", path=PATH):
             pytest.skip("needs Slurm, which `make test` installs")
         self.lab = lab
         self.folder = lab.folder / "slurm"
         self.env = {"SLURM_CONF": f"{_CONFIGURATION}/slurm.conf"}  # for Lab.run
-        self._write_files(settings, gpus, cpus)
+        self._write_files([*settings, *["TopologyPlugin=topology/tree"] * bool(topology)], gpus, cpus)
+        (self.folder / "etc/topology.conf").write_text(topology or "")
         mount = f"mount --bind {self.folder}/etc {_CONFIGURATION}"
         lab.sh(f"""
             {mount}

@@ -151,7 +151,8 @@ def test_passive_checks_and_gates_run_only_what_disturbs_nothing():
     passive = {check for check in CHECKS.values() if not check.left_out(Job(hosts=[], passive=True))}
     assert {check.disturbs for check in passive} == {NOTHING}
     assert {check.id for check in CHECKS.values() if check not in passive and check.family != "smoke"} == {
-        *("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous")
+        *("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous"),
+        *("net.switch", "rdma.bandwidth"),
     }
     with pytest.raises(TypeError, match="disturbs"):
         node_check("gpu.heat", "Hot?", blames=[], needs=[])

@@ -14,7 +14,7 @@ from typing import Callable, NoReturn
 from . import children, dial_back, marks, processes, program, site_check, survey, tcp
 from .bootstrap import DIAL_VARIABLE, say
 from .live import requests as live_requests
-from .queues.holder import QueueHolder
+from .queues.holder import QueueHolder, StreamHolder
 from .ranks.relay import Relay
 from .records import network, node, ranks, rdma
 from .records.wire import LossKind, encode_printable
@@ -65,6 +65,7 @@ async def _answer(folder: str, replies_fd: int, lose: Lose, own_marks: marks.Mar
     listeners = tcp.Listeners()
     relay = Relay(folder, lose)
     queues = QueueHolder(lose)
+    streams = StreamHolder(lose)
     handlers: dict[type, Handler] = {
         node.TakeSurvey: survey.Surveyor().take,
         node.AskNccl: survey.ask_nccl,
@@ -80,6 +81,9 @@ async def _answer(folder: str, replies_fd: int, lose: Lose, own_marks: marks.Mar
         rdma.OpenQueues: queues.open,
         rdma.ConnectQueues: queues.ask,
         rdma.ExerciseQueues: queues.ask,
+        rdma.OpenStreams: streams.open,
+        rdma.ConnectStreams: streams.connect,
+        rdma.SendStreams: streams.send,
         network.Resolve: survey.resolve,
         network.AskFullName: survey.full_name,
         network.Listen: listeners.open,

@@ -106,6 +106,19 @@ def _groups(hosts: Sequence[str], results: Mapping[Pair, bool]) -> list[list[str
     return sorted(groups.values(), key=len, reverse=True)
 
 
+class Reach:
+    """Who can be expected to reach whom, where only some pairs were tried."""
+
+    def __init__(self, hosts: Sequence[str], results: Mapping[Pair, bool]) -> None:
+        groups = [group for group in _groups(hosts, results) if len(group) > 1]
+        self._results, self._group = results, {host: number for number, group in enumerate(groups) for host in group}
+        self.talking = [host for host in hosts if host in self._group]
+        self.main = groups[0] if groups else []
+
+    def joins(self, a: str, b: str) -> bool:
+        return self._results.get(pair(a, b), self._group.get(a, -1) == self._group.get(b))
+
+
 def without_links(hosts: Sequence[str], links: Iterable[Pair]) -> list[str]:
     """A large subset that holds no bad link. Of two equal ends, the one given first stays."""
     peers: dict[str, set[str]] = defaultdict(set)

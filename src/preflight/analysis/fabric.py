@@ -16,9 +16,9 @@ OTHER_LAYER = "another link layer"  # in place of an error, between ports that c
 class Fabric:
     """What reached what. Adapters' names play no part."""
 
-    def __init__(self, cluster: Cluster, hosts: list[str]) -> None:
+    def __init__(self, cluster: Cluster, hosts: list[str], trials: list[RdmaTrial] | None = None) -> None:
         self._nodes = {host: cluster.all_nodes[host] for host in hosts}
-        latest = {(trial.a, trial.b): trial for trial in cluster.measurements.rdma}
+        latest = {(trial.a, trial.b): trial for trial in (cluster.measurements.rdma if trials is None else trials)}
         self.trials = {ends: trial for ends, trial in latest.items() if self._nodes.keys() >= set(ends)}
         self.results: dict[Pair, bool] = {ends: not self.unserved(trial) for ends, trial in self.trials.items()}
 

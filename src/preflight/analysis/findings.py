@@ -51,6 +51,7 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, Any] = {}
     links: list[Link] = []  # of a bad link: the job can run without one end of each
     sides: list[list[str]] = []  # of a split: the job can run on any one
+    switches: list[str] = []  # the one at fault, or those of which one is
     suggested_env: dict[str, str] = {}  # tried, and worked
 
     @property

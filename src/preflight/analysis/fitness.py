@@ -12,6 +12,23 @@ def fit_hosts(cluster: Cluster, findings: list[Finding], unfit: tuple[Status, ..
     hosts = [node.name for node in cluster.nodes if node.name not in excluded]
     for split in (problem for problem in problems if problem.sides):
         present = set(hosts)
-        dropped = set(split.hosts) - set(max(split.sides, key=lambda side: len(present.intersection(side))))
+        dropped = set(split.hosts).union(*split.sides) - set(
+            max(split.sides, key=lambda side: len(present.intersection(side)))
+        )
         hosts = [host for host in hosts if host not in dropped]
     return without_links(hosts, [(link.hosts[0], link.hosts[1]) for problem in problems for link in problem.links])
+
+
+def best_first(hosts: list[str], findings: list[Finding], need: int | None) -> list[str]:
+    """With spares, those come first that are under no bad switch, or else all on one side of it."""
+    faults = [finding for finding in findings if finding.switches]
+    if not (need and faults):
+        return hosts
+    preferred = hosts
+    for fault in faults:
+        under = set(fault.hosts)
+        clear = [host for host in preferred if host not in under]
+        sides = [[host for host in preferred if host in side] for side in map(set, fault.sides)]
+        enough = [some for some in (clear, *sides) if len(some) >= need]
+        preferred = enough[0] if enough else sorted(preferred, key=under.__contains__)
+    return list(dict.fromkeys([*preferred, *hosts]))

@@ -70,6 +70,9 @@ class Routes:
         """Addresses besides the first that may carry the job's traffic. With RDMA, none does."""
         return () if self.uses_rdma(host) else self.choices[host].addresses[1:]
 
+    def rails(self, host: str) -> tuple[Address, ...]:
+        return (self.addresses[host], *self.extras(host)) if host in self.addresses else ()
+
     def uses_rdma(self, host: str) -> bool:
         node = self.cluster.all_nodes[host]
         return self.nccl and (bool(node.open_rdma_ports) or node.has_efa)

@@ -3,40 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from preflight.analysis import rounds
 from preflight.analysis.view import MIN_TO_COMPARE, Cluster, Node, remembered
-from preflight.facts import Round, Transfer
+from preflight.facts import Round
 from preflight.job.profile import Floor
 from preflight.job.spec import Backend
 
-_SLOW_FRACTION = 0.2
 _STRAGGLER_FACTOR = 3
-
-
-@dataclass(frozen=True)
-class Speeds:
-    """The best that each direction achieved. Noise only ever slows a transfer, so the best is the truest."""
-
-    best: dict[tuple[str, str], float]
-    typical: float
-
-    @classmethod
-    def of(cls, transfers: list[Transfer]) -> "Speeds":
-        best: dict[tuple[str, str], float] = {}
-        first: dict[tuple[str, str], float] = {}
-        for transfer in transfers:
-            way = (transfer.source, transfer.target)
-            best[way] = max(best.get(way, 0), transfer.bytes_per_second)
-            first.setdefault(way, transfer.bytes_per_second)
-        # With three nodes and one slow, only a third of the transfers are healthy.
-        ordered = sorted(first.values())
-        return cls(best, ordered[len(ordered) * 2 // 3] if len(ordered) <= 12 else statistics.median(ordered))
-
-    @property
-    def slow(self) -> list[tuple[str, str]]:
-        return [way for way, rate in self.best.items() if rate < _SLOW_FRACTION * self.typical]
 
 
 def gpu_times(node: Node) -> dict[int, list[float]]:

@@ -5,14 +5,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from preflight.agent.records.network import Address, Dial, DialResult, Endpoint, Listen, Listening, MeasureRate
-from preflight.analysis import attribution
+from preflight.agent.records.network import Address, Dial, DialResult, Endpoint, Listen, Listening
+from preflight.analysis import attribution, pairing
 from preflight.analysis.attribution import Pair
 from preflight.analysis.routes import Addresses, Routes, routes_of
-from preflight.analysis.speed import Speeds
-from preflight.analysis.view import MIN_TO_COMPARE
+from preflight.analysis.wiring import wiring_of
+from preflight.coordinator import sweep
 from preflight.coordinator.fleet import Fleet, step
-from preflight.facts import NETWORK, NOTHING, Connection, Transfer
+from preflight.facts import NOTHING, Connection
 from preflight.units import count
 
 Call = tuple[str, str, Address]  # source, target, and the target's address
@@ -20,9 +20,7 @@ Call = tuple[str, str, Address]  # source, target, and the target's address
 # A failure counts only if it repeats. TCP resends after one second and after three, so both outlast a lost packet.
 DIAL_SECONDS = (1.5, 3.5)
 _FOLLOW_UPS = 3
-_ALL_RATES_UP_TO = 8
-_RATES_MEASURED_AGAIN = 32
-_RATE_RETRIES = 3
+_PEERS_IN_A_SWEEP = 64
 
 
 @step(adds=["connections", "full_size", "mpi_connections"], disturbs=NOTHING)
@@ -50,7 +48,9 @@ class _Connector:
         if "mpi_connections" in fleet.wanted:
             others += [(host, address) for host in routes.choices for address in routes.mpi_addresses(host)]
         extras = [(peer, host, address) for host, address in others for peer in routes.neighbours[host]]
-        await self._dial([*_both_ways(attribution.first_pairs(list(chosen)), chosen), *extras, *own])
+        chains = wiring_of(routes.cluster).chains(dict.fromkeys(chosen, ""))
+        pairs = [*attribution.first_pairs(list(chosen)), *pairing.within_leaves(list(chosen), chains, 1)]
+        await self._dial([*_both_ways(pairs, chosen), *extras, *own])
         for _ in range(_FOLLOW_UPS):
             routes = self._routes()
             hosts = list(routes.addresses)
@@ -58,9 +58,30 @@ class _Connector:
             further += attribution.further_pairs(hosts, routes.full_size_results(routes.addresses))
             if not await self._dial(_both_ways(further, chosen)):
                 break
+        if fleet.job.burn_seconds:
+            await self._sweep(self._routes())
         troubled = any(tried.outcome != "ok" for tried in fleet.measurements.connections)
         if len(routes.choices) > 1 and (troubled or routes.of_another_family or len(chosen) < len(routes.choices)):
             await self._try_alternatives()
+
+    async def _sweep(self, routes: Routes) -> None:
+        """Pairs that work are only counted, or the report would grow with the square of the nodes."""
+        measured, chosen = self._fleet.measurements, routes.addresses
+        results = routes.results(chosen)
+        hosts = attribution.Reach(list(chosen), results | routes.full_size_results(chosen)).main
+        for pairs in sweep.untried(self._fleet, hosts, results, _PEERS_IN_A_SWEEP):
+            start, calls = len(measured.connections), _both_ways(pairs, chosen)
+            await self._dial(calls)
+            new = measured.connections[start:]
+            arrived = {
+                (each.source, each.target)
+                for each in new
+                if each.outcome == "ok" and each.full_size_arrived is not False
+            }
+            fine = {way for way in arrived if way[::-1] in arrived}
+            measured.connections[start:] = [each for each in new if (each.source, each.target) not in fine]
+            measured.more_pairs["connections"] = measured.more_pairs.get("connections", 0) + len(fine) // 2
+            self._dialled.difference_update((a, b, chosen[b].ip) for a, b in fine)
 
     def _routes(self) -> Routes:
         return routes_of(self._fleet.view())
@@ -83,7 +104,7 @@ class _Connector:
     async def _dial_from(self, source: str, calls: list[Call]) -> None:
         fleet = self._fleet
         for seconds in DIAL_SECONDS:
-            endpoints = [_endpoint(fleet, *call[1:]) for call in calls]
+            endpoints = [endpoint_of(fleet, *call[1:]) for call in calls]
             request = Dial(endpoints, seconds, "full_size" in fleet.wanted, self._with_twins.get(source))
             results = await fleet.sessions[source].try_ask(request, list[DialResult]) or []
             again = []
@@ -111,34 +132,7 @@ class _Connector:
                     return
 
 
-@step(adds=["transfers"], disturbs=NETWORK)
-async def measure_rates(fleet: Fleet) -> None:
-    routes = routes_of(fleet.view())
-    chosen = routes.addresses
-    working = routes.results(chosen) | routes.full_size_results(chosen)
-    talking = {host for ends, worked in working.items() if worked for host in ends}
-    hosts = [host for host in chosen if host in talking]
-    if len(hosts) < MIN_TO_COMPARE:
-        return
-    fleet.progress("measuring bandwidth")
-    # In each step every node sends to one peer and hears from one, so no two transfers share a port.
-    for stride in range(1, len(hosts)) if len(hosts) <= _ALL_RATES_UP_TO else (1, 2):
-        ways = zip(hosts, hosts[stride:] + hosts[:stride], strict=True)
-        await asyncio.gather(*(_transfer(fleet, *way, chosen) for way in ways if working.get(attribution.pair(*way))))
-    transfers = fleet.measurements.transfers
-    for _ in range(_RATE_RETRIES):
-        for way in Speeds.of(transfers).slow[:_RATES_MEASURED_AGAIN] if transfers else ():
-            await _transfer(fleet, *way, chosen, alone=True)
-
-
-async def _transfer(fleet: Fleet, source: str, target: str, addresses: Addresses, alone: bool = False) -> None:
-    if fleet.alive(target):
-        request = MeasureRate(_endpoint(fleet, target, addresses[target]))
-        if rate := await fleet.sessions[source].try_ask(request, float):
-            fleet.measurements.transfers.append(Transfer(source, target, round(rate), alone))
-
-
-def _endpoint(fleet: Fleet, target: str, address: Address) -> Endpoint:
+def endpoint_of(fleet: Fleet, target: str, address: Address) -> Endpoint:
     context = fleet.facts.nodes[target].context
     assert context
     # NCCL and Gloo hand their peers the address as it is, with their own interface's number as its scope.

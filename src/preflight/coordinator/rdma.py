@@ -3,15 +3,18 @@
 import asyncio
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from preflight.agent.records.rdma import ConnectQueues, ExerciseQueues, OpenQueues, QueueAddress, QueueSpec
 from preflight.agent.records.wire import Record, Trouble
-from preflight.analysis import attribution
+from preflight.analysis import attribution, pairing
 from preflight.analysis.attribution import Pair
 from preflight.analysis.fabric import OTHER_LAYER, Fabric
-from preflight.analysis.view import Node
+from preflight.analysis.view import Cluster, Node
+from preflight.analysis.wiring import names_of, rails_of, wiring_of
+from preflight.coordinator import sweep
 from preflight.coordinator.fleet import Fleet, step
 from preflight.coordinator.session import NoAnswer
 from preflight.facts import NOTHING, RdmaTrial
@@ -42,12 +45,46 @@ async def try_rdma(fleet: Fleet) -> None:
         pairs = attribution.first_pairs(hosts) or [(host, host) for host in hosts]
     else:
         pairs = [attribution.pair(host, hosts[at - stride]) for stride in (1, 2) for at, host in enumerate(hosts)]
+        pairs = list(dict.fromkeys([*pairs, *_on_one_leaf(fleet.view(), list(nodes.values()))]))
     await _try(fleet, nodes, pairs)
-    fabric = Fabric(fleet.view(), hosts)
-    results = {ends: worked and not fabric.crossed.get(ends) for ends, worked in fabric.results.items()}
+    results = _results(Fabric(fleet.view(), hosts))
     again = [ends for ends, worked in results.items() if not worked]  # a failure counts only if it repeats
     await _try(fleet, nodes, again + attribution.further_pairs(hosts, results))
+    if fleet.job.burn_seconds:
+        await _sweep(fleet, nodes)
     await asyncio.gather(*(fleet.sessions[host].try_ask(OpenQueues([]), list[QueueAddress]) for host in hosts))
+
+
+def _on_one_leaf(cluster: Cluster, nodes: list[Node]) -> Iterator[Pair]:
+    """Neighbours there, which tell a cut uplink from a dead leaf."""
+    for rail in rails_of(nodes) if cluster.measurements.topology else ():
+        chains = wiring_of(cluster).chains(names_of(rail))
+        yield from (attribution.pair(*way) for way in pairing.within_leaves(list(chains), chains, 1))
+
+
+def _results(fabric: Fabric) -> dict[Pair, bool]:
+    return {ends: worked and not fabric.crossed.get(ends) for ends, worked in fabric.results.items()}
+
+
+async def _sweep(fleet: Fleet, nodes: dict[str, Node]) -> None:
+    """Pairs that work at the first try are only counted."""
+    cluster, measured, hosts = fleet.view(), fleet.measurements, list(nodes)
+    results = _results(Fabric(cluster, hosts))
+    for pairs in sweep.untried(fleet, attribution.Reach(hosts, results).main, results, _PEERS_AT_ONCE):
+        start = len(measured.rdma)
+        await _try(fleet, nodes, pairs)
+        new = _results(Fabric(cluster, hosts, measured.rdma[start:]))
+        del measured.rdma[start:]
+        measured.more_pairs["rdma"] = measured.more_pairs.get("rdma", 0) + sum(new.values())
+        await _try(fleet, nodes, [ends for ends, worked in new.items() if not worked])
+
+
+def queue_spec(node: Node, nic: AdapterPort) -> QueueSpec:
+    return QueueSpec(nic.adapter.name, nic.port.number, gid.index(nic.port, node.env, node.nccl_version))
+
+
+def connect_request(node: Node, peers: list[QueueAddress | None]) -> ConnectQueues:
+    return ConnectQueues(peers, *(max(0, integer(node.env.get(f"NCCL_IB_{name}"), 0)) for name in ("SL", "TC", "PKEY")))
 
 
 async def _try(fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
@@ -77,10 +114,7 @@ class _Batch:
                     self._ends[b].append(ends[::-1])
 
     def _end(self, host: str, nic: AdapterPort) -> _End:
-        node = self._nodes[host]
-        return _End(
-            host, QueueSpec(nic.adapter.name, nic.port.number, gid.index(nic.port, node.env, node.nccl_version))
-        )
+        return _End(host, queue_spec(self._nodes[host], nic))
 
     async def run(self) -> None:
         for stage in (self._open, self._connect, self._exercise):
@@ -110,10 +144,9 @@ class _Batch:
             self._need_route_header.add(host)
 
     async def _connect(self, host: str) -> None:
-        env, ends = self._nodes[host].env, self._ends[host]
-        level, traffic_class, pkey = (max(0, integer(env.get(f"NCCL_IB_{name}"), 0)) for name in ("SL", "TC", "PKEY"))
+        ends = self._ends[host]
         peers = [far.address if self._ready(near, far) else None for near, far in ends]
-        errors = await self._ask(host, ConnectQueues(peers, level, traffic_class, pkey), list[str | None]) or []
+        errors = await self._ask(host, connect_request(self._nodes[host], peers), list[str | None]) or []
         for (near, _), error in zip(ends, errors, strict=False):
             near.error = error
 

@@ -15,7 +15,7 @@ from preflight.agent.records.network import (
     StopListening,
 )
 from preflight.analysis.attribution import Pair
-from preflight.analysis.fitness import fit_hosts
+from preflight.analysis.fitness import best_first, fit_hosts
 from preflight.analysis.routes import Routes, routes_of
 from preflight.analysis.view import Cluster
 from preflight.coordinator.connect import DIAL_SECONDS, connect
@@ -52,6 +52,7 @@ async def _try_masters(fleet: Fleet) -> None:
         fit = set(fit_hosts(cluster, findings_of(checks, cluster)))
         tried = {attempt.master for attempt in attempts}
         candidates = [host for host in connected if host in fit] or [host for host in connected if host not in tried]
+        candidates = best_first(candidates, on_network, fleet.job.need)
         if not candidates or candidates[0] in tried or (attempts and candidates[0] not in fit):
             return
         fleet.progress("trying the master's port")

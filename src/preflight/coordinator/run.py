@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
 
-from preflight.coordinator import connect, folders, gather, rdma, rendezvous, site, smoke
+from preflight.coordinator import connect, folders, gather, rates, rdma, rdma_rates, rendezvous, site, smoke, topology
 from preflight.coordinator.fleet import Fleet, Progress
 from preflight.facts import Facts
 from preflight.job.hosts import Host
@@ -27,9 +27,11 @@ STEPS = (
     gather.ask_libraries,
     gather.register_memory,
     site.run_site_checks,  # before the all-reduce: they may use the GPUs, and may rule a node out
+    topology.place_nodes,
     connect.connect,
-    connect.measure_rates,
+    rates.measure_rates,
     rdma.try_rdma,
+    rdma_rates.measure_rdma_rates,
     rendezvous.try_rendezvous,
     gather.ask_cuda,
     gather.wait_for_torch,

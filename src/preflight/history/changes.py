@@ -68,6 +68,8 @@ def _tried_together(check: str, measured: Measurements) -> dict[str, list[set[st
     needs = CHECKS[check].needs if check in CHECKS else ()
     if "all_reduce" in needs:
         groups = [set(round_.hosts) for round_ in measured.rounds if round_.passed]
+    elif "rdma_flows" in needs:
+        groups = [{flow.source, flow.target} for flow in measured.rdma_flows]
     elif "rdma" in needs:
         groups = [{trial.a, trial.b} for trial in measured.rdma]
     elif "transfers" in needs:

@@ -25,6 +25,7 @@ from preflight.job.peers import look_for_peers
 from preflight.job.profile import Profile
 from preflight.job.profile_files import load_profile, site_executables
 from preflight.job.spec import DEFAULT_MASTER_PORT, Access, Job
+from preflight.job.topology.model import Topology
 from preflight.job.understood import A_RANK_PER_GPU, Understood
 
 R = TypeVar("R")
@@ -106,6 +107,7 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
         master_addr=options.master_addr or launch.master_addr or address or None,
         master_port=options.master_port or port,
         profile=profile,
+        topology=_topology(options),
     )
     access = _passed_on(
         options,
@@ -121,6 +123,14 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
         site_executables=site_executables(profile),
     )
     return Plan(job, access, launch, peers, options.peer_timeout, nodes_to_come)
+
+
+def _topology(options: Options) -> Topology | None:
+    if options.topology is None:
+        return None
+    from preflight.job.topology.files import read_topology
+
+    return read_topology(options.topology, options.topology_label)
 
 
 def _understood(launch: Launch, options: Options, guessed_python: str | None) -> Understood:

@@ -1,6 +1,8 @@
 """Reading what users type and save."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 MAX_FILE_BYTES = 16 << 20
 MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program with a longer one
@@ -10,12 +12,12 @@ class UsageError(ValueError):
     """A flag or a file is wrong. The message is one line that says which, and why."""
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES, opener: Callable[..., TextIO] = open) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
             text = file.read(limit + 1)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:

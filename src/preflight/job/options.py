@@ -102,6 +102,12 @@ class Options(Struct, kw_only=True, dict=True):
         list[str], Flag("Must be readable on every node; repeatable.", "PATH", spelled="--path", harmless=True)
     ] = []
     shared: Annotated[list[str], Flag("Must be one writable folder on all nodes; repeatable.", "PATH")] = []
+    topology: Annotated[
+        Path | None, Flag("The switches, from Slurm, ibnetdiscover or kubectl.", "FILE", harmless=True)
+    ] = None
+    topology_label: Annotated[
+        list[str], Flag("A Kubernetes label that names a switch; repeat from the top down.", "KEY", harmless=True)
+    ] = []
     only: OnlyOption = []
     skip: SkipOption = []
     passive: Annotated[bool, Flag("Disturb no running job: no CUDA, load or all-reduce.")] = False
@@ -144,7 +150,7 @@ class Options(Struct, kw_only=True, dict=True):
         """What no output may replace."""
         config = self.configured.path if self.configured else None
         env_files = [*self.env_file, *self._defaults.get("env_file", [])]
-        return [self.ssh_config, self.identity, self.profile, *env_files, config]
+        return [self.ssh_config, self.identity, self.profile, self.topology, *env_files, config]
 
     def refuse_wrong_values(self) -> None:
         for field in (field for field in structs.fields(self) if field.name != "configured"):
@@ -153,6 +159,8 @@ class Options(Struct, kw_only=True, dict=True):
             flag.refuse_out_of_range(name, value)
             if value is not None and flag.must_exist and (os.path.isdir(value) or not os.access(value, os.R_OK)):
                 raise UsageError(f"{name}: {value} is not a file that you can read")
+        if self.topology_label and not self.topology:
+            raise UsageError("--topology-label needs --topology, with the output of kubectl get nodes -o json")
         if "" in self.shared:
             raise UsageError("--shared takes a folder, and was given an empty name")
         if self.timeout is not None and not 0 < self.timeout < math.inf:

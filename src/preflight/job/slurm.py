@@ -11,7 +11,7 @@ from preflight.job.inputs import UsageError, quoted
 SETS_VISIBLE_DEVICES = "Slurm sets it for each task, wherever it manages the GPUs"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell are steps too
 _COMMAND_SECONDS = 15
-_FILTERS = ("SACCT_", "SQUEUE_")  # variables that would hide jobs
+_FILTERS = ("SACCT_", "SQUEUE_", "SLURM_TOPO_LEN")  # variables that would hide jobs, or cut lines short
 FORGOTTEN = "Invalid job id"  # the controller keeps a job for MinJobAge, five minutes by default
 
 

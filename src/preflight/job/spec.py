@@ -13,6 +13,7 @@ from preflight.job.hosts import Host
 from preflight.job.meeting import Meeting
 from preflight.job.profile import Profile
 from preflight.job.seating import Seating
+from preflight.job.topology.model import Topology
 from preflight.job.understood import Understood
 
 Backend = Literal["nccl", "gloo"]
@@ -71,6 +72,7 @@ class Job(Struct, kw_only=True):
     profile: Profile = msgspec.field(default_factory=Profile)
     paths: list[str] = []
     shared: list[str] = []
+    topology: Topology | None = None  # the site's; a report keeps only its own nodes' part, among the measurements
     only: list[str] = []
     skip: list[str] = []
     passive: bool = False

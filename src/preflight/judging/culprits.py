@@ -19,6 +19,14 @@ class Telling:
     fix: str  # when it is no one node's fault
 
 
+def share_tried(hosts: int, tried: int) -> str | None:
+    """Unless all pairs were."""
+    possible = hosts * (hosts - 1) // 2
+    if tried >= possible:
+        return None
+    return f"{min(100 * tried / possible, 99):.2g}% of all {possible}"
+
+
 def tell(found: Attribution, telling: Telling) -> Iterator[Finding]:
     def problem(summary: str, hosts: list[str]) -> Finding:
         return fail(LINK, f"no {telling.what} gets through {summary}", telling.fix, hosts=hosts)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from preflight.analysis.fabric import Fabric
+from preflight.analysis.rates import Rates, rdma_rates, tcp_rates
 from preflight.analysis.routes import routes_of
 from preflight.analysis.view import Cluster
 from preflight.facts import Connection
@@ -51,8 +52,9 @@ def heat_maps(report: Report) -> list[HeatMap]:
     cluster = Cluster(report.job, report.facts)
     kinds: list[tuple[str, Callable[[Cluster], Iterator[Reading]]]] = [
         ("TCP connections", _connections),
-        ("TCP bandwidth", _transfers),
+        ("TCP bandwidth", lambda cluster: _flows(tcp_rates(cluster))),
         ("RDMA", _rdma),
+        ("RDMA bandwidth", lambda cluster: _flows(rdma_rates(cluster))),
     ]
     return [_binned(title, readings, list(report.nodes)) for title, read in kinds if (readings := list(read(cluster)))]
 
@@ -71,10 +73,12 @@ def _connection(tried: Connection) -> Reading:
     return Reading(tried.source, tried.target, f"{round(tried.milliseconds or 0, 2):g} ms", tried.milliseconds or 0)
 
 
-def _transfers(cluster: Cluster) -> Iterator[Reading]:
-    latest = {(sent.source, sent.target): sent.bytes_per_second for sent in cluster.measurements.transfers}
-    for (source, target), rate in latest.items():
-        yield Reading(source, target, bit_rate(rate), 1 / rate if rate else math.inf)
+def _flows(rates: Rates) -> Iterator[Reading]:
+    """The slowest rail of each pair, at its best."""
+    slowest = {flow[1:]: flow for flow in sorted(rates.flows, key=lambda flow: -rates.flows[flow].best)}
+    for flow in slowest.values():
+        rate, port = rates.flows[flow].best, f" on {rates.ports[flow.rail][flow.source]}" * (len(rates.ports) > 1)
+        yield Reading(flow.source, flow.target, bit_rate(rate) + port, 1 / rate if rate else math.inf)
 
 
 def _rdma(cluster: Cluster) -> Iterator[Reading]:

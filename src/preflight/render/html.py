@@ -9,7 +9,7 @@ from markupsafe import Markup
 from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
-from preflight.render import heat_maps, text
+from preflight.render import heat_maps, text, tree
 from preflight.render.terminal import LOOKS, moment, printable
 from preflight.report.model import Report
 
@@ -47,6 +47,7 @@ def render(report: Report) -> str:
         checks=checks,
         rows=_rows(report, checks),
         heat_maps=heat_maps.heat_maps(report),
+        tree=tree.tree_of(report),
         shades=heat_maps.SHADES,
     )
 

@@ -79,3 +79,5 @@ def _of_findings(report: Report) -> Iterator[GaugeMetricFamily]:
     yield _gauge("problem", "1 for each fail, warn and unknown.", "host check status blame", problems)
     links = {(*sorted(link.hosts), link.check): 1 for link in report.bad_links}
     yield _gauge("link_bad", "1 for two healthy nodes that cannot talk.", "host peer check", links)
+    switches = {(bad.switch, bad.check): 1 for bad in report.bad_switches}
+    yield _gauge("switch_bad", "1 for a switch that is slow or cut, or whose uplink is.", "switch check", switches)

@@ -54,4 +54,4 @@ def with_earlier_findings(report: Report, earlier: Report) -> Report:
     findings = [finding for finding in report.findings if finding.check not in kept]
     findings += [finding for finding in earlier.findings if finding.check in kept]
     findings.sort(key=lambda finding: order.index(finding.check))
-    return structs.replace(with_findings(report, findings), smoke=earlier.smoke)
+    return structs.replace(with_findings(report, findings), smoke=earlier.smoke, bad_switches=earlier.bad_switches)

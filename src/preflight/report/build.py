@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from preflight.analysis import rounds
 from preflight.analysis.findings import Blame, Finding, Status, worst
-from preflight.analysis.fitness import fit_hosts
+from preflight.analysis.fitness import best_first, fit_hosts
 from preflight.analysis.view import Cluster, Node
 from preflight.facts import Facts, Measurements
 from preflight.job.spec import Job
 from preflight.judging.declare import Check, findings_of, first_failed
-from preflight.report.model import SCHEMA, ExitCode, LaunchSummary, NodeReport, Report, SmokeSummary
+from preflight.report.model import SCHEMA, BadSwitch, ExitCode, LaunchSummary, NodeReport, Report, SmokeSummary
 from preflight.rules.catalogue import CHECKS, checks_for
 
 
@@ -36,12 +36,15 @@ def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> R
         good_hosts=good if checked else [],
         bad_hosts=[host for host in job.hosts if host in broken],
         bad_links=[link for finding in failures for link in finding.links],
+        bad_switches=[
+            BadSwitch(each.switches[0], each.hosts, each.check) for each in findings if len(each.switches) == 1
+        ],
         suggested_env={name: value for finding in findings for name, value in finding.suggested_env.items()},
         smoke=_smoke(facts.measurements),
         backend=cluster.backend,
         started=started.replace(microsecond=0),
         seconds=round(seconds, 2),
-        job=job,
+        job=replace(job, topology=None),
         nodes={
             host: NodeReport(_verdict(job, by_host[host]), _nccl_interface(node), node.facts)
             for host, node in cluster.all_nodes.items()
@@ -62,10 +65,12 @@ def good_hosts(cluster: Cluster, checks: list[Check]) -> list[str]:
     """Fit, with nothing unknown, and proven together by the all-reduce if there was one. Those needed come first."""
     job, measurements = cluster.job, cluster.measurements
     unfit = (Status.FAIL, Status.UNKNOWN, *([Status.WARN] if job.strict else []))
-    hosts = fit_hosts(cluster, findings_of(checks, cluster), unfit)
+    findings = findings_of(checks, cluster)
+    hosts = fit_hosts(cluster, findings, unfit)
     if any("all_reduce" in check.needs and not check.left_out(job) for check in checks):
         proof = rounds.proof(measurements.rounds)
         hosts = [host for host in hosts if proof and host in proof.ranks]
+    hosts = best_first(hosts, findings, job.need)
     for master in (attempt.master for attempt in measurements.rendezvous[-1:]):
         failed = first_failed(cluster.all_nodes[master], (check for check in checks if "rendezvous" in check.needs))
         if failed or (job.master_addr and master not in hosts):

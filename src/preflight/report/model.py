@@ -44,6 +44,12 @@ class LaunchSummary(Struct):
     inside: bool  # this is the check from inside the job
 
 
+class BadSwitch(Struct):
+    switch: str
+    hosts: list[str]
+    check: str
+
+
 class NodeReport(Struct):
     verdict: Status
     nccl_interface: str | None
@@ -58,6 +64,7 @@ class Report(Struct, kw_only=True):
     good_hosts: list[str]
     bad_hosts: list[str]
     bad_links: list[Link]
+    bad_switches: list[BadSwitch] = []
     suggested_env: dict[str, str]
     smoke: SmokeSummary | None
     backend: Backend

@@ -4,6 +4,8 @@
  * named by STANDIN_CABLES has a line "LID GID NETWORK" for each port of each node. Work succeeds if the peer's address
  * is on the sender's network. No byte leaves the process: a read returns what the queue pair last wrote.
  *
+ * A write of 16 KiB or more takes the time that the port's rate asks for, or that of its file `really`, in Gb/s.
+ *
  * Registering locks nothing, and obeys the memlock limit and CAP_IPC_LOCK as the kernel would.
  */
 #define _GNU_SOURCE
@@ -17,6 +19,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -25,8 +28,8 @@
 enum { LINE = 256, MOST_DEVICES = 256 };
 #define NEW(type) ((type *)calloc(1, sizeof(type)))
 
-struct completions { struct ibv_cq cq; int count; struct ibv_wc *done; };
-struct pair { struct ibv_qp qp; int reaches; void *written; };
+struct completions { struct ibv_cq cq; long posted, polled; struct { struct ibv_wc wc; double at; } *done; double busy; };
+struct pair { struct ibv_qp qp; int reaches; void *written; double gigabits; };
 
 static char *first_line(const char *folder, const char *name, char *line) {
     char path[2 * LINE];
@@ -59,10 +62,16 @@ struct ibv_device **ibv_get_device_list(int *count) {
     return devices;
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
 static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *out) {
     struct completions *queue = (void *)cq;
-    if (!queue->count) return 0;
-    *out = queue->done[--queue->count];
+    if (queue->polled == queue->posted || queue->done[queue->polled % cq->cqe].at > now()) return 0;
+    *out = queue->done[queue->polled++ % cq->cqe].wc;
     return 1;
 }
 
@@ -72,9 +81,12 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_sen
     void *local = (void *)work->sg_list->addr;
     size_t length = work->sg_list->length;
     if (qp->state != IBV_QPS_RTS) return EINVAL;
-    if (pair->reaches && work->opcode == IBV_WR_RDMA_WRITE) pair->written = memcpy(malloc(length), local, length);
+    if (queue->posted - queue->polled == queue->cq.cqe) return ENOMEM;
+    if (length >= 16 << 10) queue->busy = (queue->busy > now() ? queue->busy : now()) + length * 8 / 1e9 / pair->gigabits;
+    else if (pair->reaches && work->opcode == IBV_WR_RDMA_WRITE) pair->written = memcpy(malloc(length), local, length);
     if (pair->written && work->opcode == IBV_WR_RDMA_READ) memcpy(local, pair->written, length);
-    queue->done[queue->count++] =
+    queue->done[queue->posted % queue->cq.cqe].at = queue->busy;
+    queue->done[queue->posted++ % queue->cq.cqe].wc =
         (struct ibv_wc){.wr_id = work->wr_id, .status = pair->reaches ? IBV_WC_SUCCESS : IBV_WC_RETRY_EXC_ERR};
     return 0;
 }
@@ -138,6 +150,7 @@ int ibv_query_gid(struct ibv_context *context, uint8_t number, int index, union 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *mine, struct ibv_comp_channel *channel, int vector) {
     struct completions *queue = NEW(struct completions);
     queue->done = calloc(size, sizeof *queue->done);
+    queue->cq.cqe = size;
     return &queue->cq;
 }
 
@@ -145,6 +158,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
     static unsigned numbers;
     struct pair *pair = NEW(struct pair);
     pair->qp = (struct ibv_qp){.context = domain->context, .send_cq = wanted->send_cq, .qp_num = ++numbers};
+    char line[LINE];
+    pair->gigabits = atof(of_port(domain->context, "really", line)) ?: atof(of_port(domain->context, "rate", line)) ?: 400;
     return &pair->qp;
 }
 

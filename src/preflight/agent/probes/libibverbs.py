@@ -11,6 +11,8 @@ from typing import Any
 from ..records.rdma import CallError
 from ..records.wire import printable
 
+RELAXED_ORDERING = 1 << 20  # of a region's access flags
+
 # Result, then arguments. Undeclared, ctypes would cut pointers to 32 bits.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ibv_get_device_list": (ctypes.POINTER(c_void_p), ctypes.POINTER(c_int)),
@@ -58,6 +60,12 @@ class Library:
         elif not result:
             raise VerbsError(name, ctypes.get_errno())
         return result
+
+    def register(self, domain: int, address: int, size: int, access: int, relaxed_ordering: bool) -> Any:
+        """The header's macro takes relaxed ordering to another function, which old libraries lack."""
+        if relaxed_ordering and self.has("ibv_reg_mr_iova2"):
+            return self.call("ibv_reg_mr_iova2", domain, address, size, address, access | RELAXED_ORDERING)
+        return self.call("ibv_reg_mr", domain, address, size, access)
 
     def devices(self) -> dict[str, int]:
         count = c_int()

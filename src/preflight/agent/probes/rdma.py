@@ -36,7 +36,15 @@ def _adapter(name: str) -> Adapter:
         model=sysfs.text(folder, "board_id"),
         pci_path=sysfs.pci_path(folder, "device"),
         physical_function=sysfs.link_name(folder, "device/physfn"),
+        guid=sysfs.text(folder, "node_guid"),
+        pcie_gigabits=_pcie_gigabits(f"{folder}/device"),
     )
+
+
+def _pcie_gigabits(device: str) -> float | None:
+    speed = re.match(r"\d+(\.\d+)?", sysfs.text(device, "current_link_speed") or "")  # 32.0 GT/s PCIe
+    lanes = sysfs.integer(device, "current_link_width")
+    return float(speed[0]) * lanes if speed and lanes else None
 
 
 def _port(folder: str, number: int) -> Port:

@@ -11,8 +11,6 @@ from ..records.rdma import CallError, Register, Registration, Verbs
 from . import probe
 from .libibverbs import Library, VerbsError, address_of
 
-_RELAXED_ORDERING = 1 << 20
-
 
 @probe("verbs", after=["adapters"], when=lambda survey: survey.adapters)
 def list_devices() -> Iterator[Verbs]:
@@ -69,11 +67,7 @@ def _try_register(library: Library, device: int, buffer: mmap.mmap, request: Reg
             release.callback(library.call, "ibv_close_device", context)
             domain = library.call("ibv_alloc_pd", context)
             release.callback(library.call, "ibv_dealloc_pd", domain)
-            if request.relaxed_ordering and library.has("ibv_reg_mr_iova2"):
-                access = request.access | _RELAXED_ORDERING
-                region = library.call("ibv_reg_mr_iova2", domain, address, request.size, address, access)
-            else:
-                region = library.call("ibv_reg_mr", domain, address, request.size, request.access)
+            region = library.register(domain, address, request.size, request.access, request.relaxed_ordering)
             library.call("ibv_dereg_mr", region)
     except VerbsError as error:
         return error.record

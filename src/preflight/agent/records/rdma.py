@@ -31,6 +31,8 @@ class Adapter(Record):
     model: str | None = None
     pci_path: list[str] = field(default_factory=list)  # from the root complex down; a software adapter has none
     physical_function: str | None = None  # the PCI address of the adapter of which this is a virtual function
+    guid: str | None = None
+    pcie_gigabits: float | None = None  # of its link as it is now, before the protocol takes its share
 
 
 class PluginAdapters(Record):
@@ -111,3 +113,42 @@ class ExerciseQueues(Record):
     """Write to the peers of these queues, read it back and compare. The answer has an error or None for each."""
 
     queues: list[int]
+
+
+class StreamPort(Record):
+    spec: QueueSpec
+    gpu: str | None  # the UUID of the GPU whose memory to use
+    queues: int
+
+
+class OpenStreams(Record):
+    """Make queue pairs for timed writes on these ports, in place of earlier ones. No port at all ends it."""
+
+    ports: dict[str, StreamPort]
+
+
+class OpenedStreams(Record):
+    addresses: list[QueueAddress]
+    in_gpu: bool = False
+    why_not_in_gpu: str | None = None
+    error: str | None = None
+
+
+class ConnectStreams(Record):
+    ports: dict[str, ConnectQueues]
+
+
+class Stream(Record):
+    queues: list[int]
+    seconds: float
+
+
+class SendStreams(Record):
+    ports: dict[str, Stream]
+    at_once: bool  # else one port after the other
+
+
+class StreamRate(Record):
+    bytes_per_second: float = 0.0
+    lower_bound: bool = False
+    error: str | None = None

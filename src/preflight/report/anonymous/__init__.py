@@ -17,6 +17,7 @@ from preflight.report.build import build_report
 from preflight.report.model import Report
 
 _HOST = re.compile(r"\.(hosts?|hostname|master|master_addr|address|\w+_(ADDR|HOST|HOSTID|HOSTNAME|COMM_ID))$")
+_SWITCH = re.compile(r"^(Plug\.leaf|Topology\.parents|Finding\.switches|BadSwitch\.switch)$")
 _USER = re.compile(r"\.(user|username|owner)$")
 _SERIAL = re.compile(r"\.(identity|machine|\w*serial\w*)$")
 _PATH = re.compile(
@@ -26,11 +27,11 @@ _PATH = re.compile(
 _CHOSEN_BY_PEOPLE = re.compile(r"^(GpuProcess|Profile)\.name$|^(Variable|Floor)\.source$|\.(holder|arguments)$")
 _PROCESS_IN_XID = re.compile(r"pid=\S+ name=([^,]+)")
 _PRODUCT = re.compile(r"^Gpu\.name$|\.(driver|model|gpu_model)$")
-_DEVICE = re.compile(r"^Adapter\.name$|\.interface$")
+_DEVICE = re.compile(r"^(Adapter\.name|Plug\.adapter)$|\.interface$")
 # These hold no host, even if one is called eth0, ssh or network.
 _NEVER_A_HOST = re.compile(
     r"^Variable\.|^(env|suggested_env)\.|\.(name|\w*interfaces?|leaves_by|devices?|driver|transport|launcher|network"
-    r"|backends|troubles|own_errors|disks|site|severity|only|skip|evidence|arguments)$"
+    r"|adapter|\w+_port|backends|troubles|own_errors|disks|site|severity|only|skip|evidence|arguments)$"
 )
 
 
@@ -44,6 +45,8 @@ def anonymised(report: Report) -> Anonymous:
     texts: dict[tuple[str, Place], None] = {}
     rewritten(report, lambda text, place: texts.setdefault((text, place)) or text)
     replacer = _filter_for(report, list(texts))
+    for name in sorted({text for text, place in texts if _SWITCH.search(place)}):  # so that they sort as they did
+        replacer.switch(name)
     for text, place in texts:  # what replaces an address or a word depends on all the others, so meet them first
         _replaced(replacer, text, place)
     replacer.settle()
@@ -86,6 +89,8 @@ def _filter_for(report: Report, texts: list[tuple[str, Place]]) -> Filter:
 def _replaced(replacer: Filter, text: str, place: Place) -> str:
     if not text:
         return text
+    if _SWITCH.search(place):
+        return replacer.switch(text)
     if _USER.search(place):
         return replacer.user(text)
     if _SERIAL.search(place):

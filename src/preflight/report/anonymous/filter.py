@@ -56,6 +56,7 @@ class Filter:
         self._addresses, self._ids = Addresses(), HexIds()
         self._labels = {host.label for host in given}
         self._users: dict[str, str] = {}
+        self._switches: dict[str, str] = {}
         self._serials: dict[str, str] = {}
         self._domains: dict[str, str] = {}
         self._known: dict[str, str] = {}  # what is replaced wherever it stands
@@ -112,6 +113,9 @@ class Filter:
 
     def user(self, name: str) -> str:
         return self._learnt(name, self._users.setdefault(name, f"user{len(self._users) + 1}"))
+
+    def switch(self, name: str) -> str:
+        return self._learnt(name, self._switches.setdefault(name, f"switch{len(self._switches) + 1:03}"))
 
     def serial(self, text: str) -> str:
         other = self._serials.setdefault(text, f"id{len(self._serials) + 1}")

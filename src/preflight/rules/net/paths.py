@@ -5,15 +5,17 @@ from collections.abc import Iterator
 
 from preflight.agent.records.network import Address
 from preflight.analysis.attribution import attribute, first_pairs
+from preflight.analysis.cuts import tcp_cuts
 from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, fail, passed, skip, unknown
 from preflight.analysis.routes import Routes, routes_of
 from preflight.analysis.view import Cluster, Node
 from preflight.facts import NOTHING, Connection
 from preflight.job.environment import assignment
-from preflight.judging.culprits import Telling, tell
+from preflight.judging.culprits import Telling, share_tried, tell
 from preflight.judging.declare import cluster_check
 from preflight.models.interfaces import LOOPBACK
 from preflight.rules.net.choice import advertises_loopback, gloo, hostname, ifname
+from preflight.rules.net.switch import switch, without_cut_switches
 from preflight.units import count
 
 _OUTCOMES = {
@@ -56,13 +58,13 @@ def _untried(routes: Routes, addresses: dict[str, Address]) -> Iterator[Finding]
 
 
 @cluster_check("net.route", "Do real connections work between the nodes, in both directions?",
-    blames=[NODE, LINK, JOB], needs=["connections"], after=[hostname, ifname, gloo], disturbs=NOTHING,
-    foresees=["unreachable"], headline=2)  # fmt: skip
+    blames=[NODE, LINK, JOB], needs=["connections"], after=[hostname, ifname, gloo], consults=[switch],
+    disturbs=NOTHING, foresees=["unreachable"], headline=2)  # fmt: skip
 def route(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     """TCP to ephemeral ports on the addresses that the job would use, making sure that the right peer answered.
-    All pairs up to 64 nodes; above that about 12 peers per node, and more around any failure. A node is blamed only
-    if it fails with two or more peers that talk to others. A node with several ranks also dials its own address,
-    as they will."""
+    All pairs up to 64 nodes; above that about 12 peers per node and more around any failure, while burn-in goes on to
+    all. A node is blamed only if it fails with two or more peers that talk to others. A node with several ranks also
+    dials its own address, as they will."""
     routes = routes_of(cluster)
     if not cluster.multi_node and cluster.measurements.own_connections and routes.addresses:
         yield from _to_themselves(routes, nodes)
@@ -92,7 +94,8 @@ def route(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
 
     fix = "check the routes, firewalls and switches between them; the job needs all ephemeral TCP ports open"
     telling = Telling("TCP connection", of_host, lambda host: addresses[host].interface, fix)
-    found = attribute(list(addresses), results)
+    unexplained, cut_off = without_cut_switches(cluster, tcp_cuts, results)
+    found = attribute(list(addresses), unexplained)
     told = {*found.bad_hosts, *found.undecided}
     yield from _to_themselves(routes, [node for node in nodes if node.name in addresses and node.name not in told])
     for finding in tell(found, telling):
@@ -101,10 +104,15 @@ def route(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
             finding.suggested_env = {routes.variable: best.value}
         yield finding
     yield from _untried(routes, addresses)
-    possible = len(addresses) * (len(addresses) - 1) // 2
-    working = sum(results.values())
-    covered = "" if len(results) == possible else f" ({len(results)} tried)"
-    yield passed(f"{working} of {count(possible, 'pair')} connect{covered}", evidence={"pairs tried": len(results)})
+    told.update(host for group in (*found.bad_links, *found.sides) for host in group)
+    if cut_off := [host for host in cut_off if host in addresses and host not in told]:
+        yield skip(f"left to {switch.id}", hosts=cut_off)
+    more, possible = cluster.measurements.more_pairs.get("connections", 0), len(addresses) * (len(addresses) - 1) // 2
+    tried = min(len(results) + more, possible)
+    working = tried - sum(not worked for worked in results.values())
+    share = share_tried(len(addresses), tried)
+    summary = f"{working} of {count(tried, 'pair')} connect{f' ({share} were tried)' if share else ''}"
+    yield passed(summary, evidence={"pairs tried": tried, "pairs": possible})
 
 
 def _to_themselves(routes: Routes, nodes: list[Node]) -> Iterator[Finding]:

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from preflight.analysis.attribution import attribute
+from preflight.analysis.cuts import rdma_cuts
 from preflight.analysis.fabric import Fabric
 from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, fail, passed, skip, warn
 from preflight.analysis.view import Cluster, Node
 from preflight.facts import NOTHING
-from preflight.judging.culprits import Telling, tell
+from preflight.judging.culprits import Telling, share_tried, tell
 from preflight.judging.declare import cluster_check, first_failed, for_each
 from preflight.models.settings import dotted, integer
 from preflight.rules.net.paths import route
+from preflight.rules.net.switch import switch, without_cut_switches
 from preflight.rules.rdma.devices import devices
 from preflight.rules.rdma.memory import memlock, register
 from preflight.rules.rdma.path import gid_choice
@@ -21,14 +23,14 @@ from preflight.units import count
 
 
 @cluster_check("rdma.link", "Does real RDMA traffic get between the nodes, on each rail?",
-    blames=[NODE, LINK, JOB], needs=["rdma"], after=[devices, register, memlock, gid_choice], consults=[route, ports],
-    disturbs=NOTHING, foresees=["rdma-connect", "rdma-link"])  # fmt: skip
+    blames=[NODE, LINK, JOB], needs=["rdma"], after=[devices, register, memlock, gid_choice],
+    consults=[route, ports, switch], disturbs=NOTHING, foresees=["rdma-connect", "rdma-link"])  # fmt: skip
 def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     """Queue pairs join every port of a node to every port of a peer, with NCCL's GID; data is written, read back and
     compared. This catches ports that are ACTIVE, with working IP, and lose every RDMA packet. All pairs up to 8
-    nodes, else 4 peers each and more around a failure. Only ports that the job names, or that are nearest its GPUs,
-    can fail. Where the rails don't route to each other, every node needs every rail, and each local rank's port must
-    reach that of the same local rank on the peer. A lone node talks to itself."""
+    nodes, else 4 peers each and more around a failure, while burn-in goes on to all. Only ports that the job names, or
+    that are nearest its GPUs, can fail. Where the rails don't route to each other, every node needs every rail, and
+    each local rank's port must reach that of the same local rank on the peer. A lone node talks to itself."""
     cluster.need_nccl()
     hosts = [node.name for node in nodes if node.can_try_rdma and not _cut_off_on_the_same_wire(node)]
     fabric = Fabric(cluster, hosts)
@@ -38,6 +40,8 @@ def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
         yield skip(f"moot after {moot}", hosts=[node.name]) if moot else missing_rail(node, fabric)
     stranded = {end for ends in fabric.missing_rails.values() for end in ends}
     between = {(a, b): worked for (a, b), worked in fabric.results.items() if a != b and named.isdisjoint((a, b))}
+    tried = len(between) + cluster.measurements.more_pairs.get("rdma", 0)
+    between, cut_off = without_cut_switches(cluster, rdma_cuts, between)
     found = attribute(hosts, between)
 
     def of_host(host: str) -> Finding:
@@ -64,13 +68,19 @@ def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     for finding in crossed_rails(cluster, fabric, [host for host in hosts if host not in named]):
         named.update(finding.hosts)
         yield finding
+    if left := [host for host in cut_off if host in fabric.matter and host not in named]:
+        named.update(left)
+        yield skip(f"left to {switch.id}", hosts=left)
+    share = share_tried(len(hosts) - len(fabric.missing_rails), tried)
+    covered = f" ({count(tried, 'pair')} of nodes tried, {share})" if share else ""
     demanding = {host for trial in fabric.trials.values() for host in trial.need_route_header}
-    separate = fabric.rails_are_separate
+    # Behind a cut uplink a port reaches only its own rail, however the others are joined.
+    separate = (Fabric(cluster, list(set(hosts) - set(cut_off))) if cut_off else fabric).rails_are_separate
     works = {host for ends, worked in fabric.results.items() if worked for host in ends}
 
     def judged(node: Node) -> Iterator[Finding]:
         if node.adapters and node.name not in fabric.matter:
-            raise Skip(_why_it_sat_out(node))
+            raise Skip(why_it_sat_out(node))
         if node.name not in fabric.errors:
             if (
                 "queue pair" not in node.facts.troubles
@@ -92,12 +102,12 @@ def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
             summary = f"the ports demand a global route header, which NCCL {dotted(node.nccl_version)} doesn't send"
             yield warn(JOB, summary, "use NCCL 2.30.7 or newer, or a network plugin that sends it")
         arrives = len(fabric.errors[node.name]) - len(fabric.dead_ports(node.name))
-        yield passed(f"RDMA traffic arrives on {count(arrives, 'port')}")
+        yield passed(f"RDMA traffic arrives on {count(arrives, 'port')}{covered}", evidence={"pairs tried": tried})
 
     yield from for_each((node for node in nodes if node.name not in named), judged)
 
 
-def _why_it_sat_out(node: Node) -> str:
+def why_it_sat_out(node: Node) -> str:
     if node.has_efa:
         return "EFA has no reliable-connection queue pairs"
     return f"moot after {route.id}" if node.open_rdma_ports else "NCCL would use no RDMA port"

@@ -1,0 +1,52 @@
+"""The parts of the fabric that explain why pairs of nodes don't connect."""
+
+from collections.abc import Iterable, Mapping
+
+from preflight.analysis.attribution import Pair
+from preflight.analysis.fabric import Fabric
+from preflight.analysis.pairing import Way
+from preflight.analysis.routes import routes_of
+from preflight.analysis.suspects import Lane, Suspect
+from preflight.analysis.view import Cluster, remembered
+from preflight.analysis.wiring import names_of, rails_of, wiring_of
+
+
+@remembered
+def tcp_cuts(cluster: Cluster) -> list[Suspect]:
+    routes = routes_of(cluster)
+    ports = {host: address.interface for host, address in routes.addresses.items()}
+    chains = wiring_of(cluster).chains(dict.fromkeys(ports, ""))
+    return _explained([Lane(0, 1, ports, chains, *_ways(routes.results(routes.addresses)))])
+
+
+@remembered
+def rdma_cuts(cluster: Cluster) -> list[Suspect]:
+    """A pair that works counts as good on every rail. How its ports are cabled is another question."""
+    tried = {host for trial in cluster.measurements.rdma for host in (trial.a, trial.b)}
+    nodes = [node for node in cluster.nodes if node.name in tried]
+    fabric = Fabric(cluster, [node.name for node in nodes])
+    if all(fabric.results.values()):
+        return []
+    lanes, rails = [], rails_of(nodes)
+    for number, ports in enumerate(map(names_of, rails)):
+        results = {
+            (a, b): fabric.results[a, b]
+            or not trial.errors[trial.ports_a.index(ports[a])][trial.ports_b.index(ports[b])]
+            for (a, b), trial in fabric.trials.items()
+            if a != b and ports.get(a) in trial.ports_a and ports.get(b) in trial.ports_b
+        }
+        lanes.append(Lane(number, len(rails), ports, wiring_of(cluster).chains(ports), *_ways(results)))
+    return _explained(lanes)
+
+
+def _ways(results: Mapping[Pair, bool]) -> Iterable[set[Way]]:
+    """The good, then the bad. A connection needs both directions."""
+    for wanted in (True, False):
+        yield {way for (a, b), worked in results.items() if worked is wanted for way in ((a, b), (b, a))}
+
+
+def _explained(lanes: list[Lane]) -> list[Suspect]:
+    """Where nothing works at all, a setting is likelier than a switch."""
+    if not any(lane.good for lane in lanes):
+        return []
+    return [suspect for lane in lanes if lane.bad for suspect in lane.explain(lane.bad)[0]]
