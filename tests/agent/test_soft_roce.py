@@ -34,7 +34,11 @@ def test_registration_and_traffic_on_soft_roce(cluster):
     reaches = [[error is None for error in row] for row in healthy["measurements"]["rdma"][0]["errors"]]
     assert reaches == [[True, False], [False, True]]
 
-    one_rail = (*options, "--env", "NCCL_IB_HCA==rxe0")
+    flows = healthy["measurements"]["rdma_flows"]
+    ways = {(flow["source"], flow["target"], flow["source_port"]) for flow in flows if flow["bytes_per_second"]}
+    assert ways == {(a, b, port) for a in hosts for b in hosts for port in ("rxe0:1", "rxe1:1")}
+
+    one_rail = (*options, "--env", "NCCL_IB_HCA==rxe0", "--skip", "rdma.bandwidth")
     assert cluster.check(*hosts, *one_rail).one("rdma.link", "pass")["hosts"] == hosts
     assert cluster.check(hosts[0], *one_rail).one("rdma.link", "pass")["hosts"] == hosts[:1]
 

@@ -46,6 +46,10 @@ def test_each_fault_is_blamed_once(lab):
     assert (result["bad_hosts"], result["bad_links"]) == ([], [])
     assert result["good_hosts"] == result["smoke"]["hosts"] == ["n1", "n2", "n3", "n4"]
 
+    result = cluster.check(*options)  # now the logins cross it too
+    assert problems(result) == [("node.reachable", "fail", "link", ["n5", "n6"])], result
+    assert (result["bad_hosts"], [bad["switch"] for bad in result["bad_switches"]]) == ([], ["leaf3"])
+
 
 def test_inside_slurm_the_topology_is_slurms(lab):
     cluster = lab(4, sshd=False)

@@ -50,9 +50,9 @@ class Stage:
         self._lab.close()
         self._crew.communicate(timeout=60)
 
-    def check(self, machines):
+    def check(self, machines, **options):
         """The report on these machines, by node."""
-        return self._ask("check", machines)
+        return self._ask("check", machines, options)
 
     def command(self, machine, *arguments):
         """The status and output of the preflight command, run on the machine."""
@@ -84,12 +84,13 @@ class _Crew:
         proxy = f"ProxyCommand {self._roots}/%h.enter /usr/sbin/sshd -i -f /standins/sshd_config\n"
         (self._lab / "head/.ssh/config").write_text(f"{proxy}Include {self._lab}/ssh_config\n")
 
-    def check(self, machines):
+    def check(self, machines, options):
         self._build(machines)
         job = next(iter(machines.values())).job
         way = {"transport": "ssh"} if job.within == "pod" else {"via": f"{self._roots}/{{host}}.enter"}
         # Rates between namespaces measure only this machine's load.
-        return preflight.check(list(machines), python=_PYTHON, smoke="off", skip=_RATES, env=job.env, **way)
+        options = {"smoke": "off", "skip": _RATES, "env": job.env} | options
+        return preflight.check(list(machines), python=_PYTHON, **options, **way)
 
     def command(self, machine, arguments):
         self._build({"n1": machine})

@@ -146,6 +146,7 @@ class Tree:
             port |= {f"counters/{counter}": value for counter, value in _COUNTERS.items()}
         for file, text in port.items():
             self.write(f"{folder}/ports/1/{file}", text)
+        self.write(f"{folder}/node_guid", f"a088:c203:{int(self._node[1:]):04x}:{number:04x}")
         self.write(f"{folder}/fw_ver", adapter.firmware)
         if adapter.board:
             self.write(f"{folder}/board_id", adapter.board)

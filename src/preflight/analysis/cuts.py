@@ -1,5 +1,6 @@
 """The parts of the fabric that explain why pairs of nodes don't connect."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from preflight.analysis.attribution import Pair
@@ -50,3 +51,20 @@ def _explained(lanes: list[Lane]) -> list[Suspect]:
     if not any(lane.good for lane in lanes):
         return []
     return [suspect for lane in lanes if lane.bad for suspect in lane.explain(lane.bad)[0]]
+
+
+@remembered
+def silent_switches(cluster: Cluster) -> dict[str, str]:
+    """By host, the switch under which none of several nodes answers a login, while nodes elsewhere do."""
+    chains = wiring_of(cluster).chains(dict.fromkeys(cluster.all_nodes, ""))
+    nodes = cluster.all_nodes.values()
+    silent = [node.name for node in nodes if node.facts.failure and node.facts.failure.kind == "timeout"]
+    if not any(node.facts.reached and not node.facts.is_coordinator for node in nodes):
+        return {}
+    under = Counter(switch for chain in chains.values() for switch in chain)
+    lost = Counter(switch for host in silent for switch in chains.get(host, ()))
+    found = {}
+    for host in silent:
+        if whole := [switch for switch in chains.get(host, ()) if lost[switch] == under[switch] > 1]:
+            found[host] = max(whole, key=lost.__getitem__)
+    return found

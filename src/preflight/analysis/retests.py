@@ -1,6 +1,7 @@
 """Which flows to measure again, alone, so that a few settle what is suspected. Flows that meet slow each other down."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 from preflight.analysis.pairing import Way
@@ -11,6 +12,7 @@ from preflight.analysis.view import MEASUREMENTS_TO_ACCUSE
 Usable = Callable[[Flow], bool]
 
 _STRAYS = 16  # on each rail
+_SLOWER_STILL = 0.75
 _MOST_BATCHES = 48
 _CANDIDATES = 64  # for a partner
 _NODES_IN_A_RACK = 32  # where no topology says so
@@ -23,14 +25,21 @@ def next_batches(rates: Rates, usable: Usable) -> list[list[Flow]]:
     for lane in (lane for lane in rates.lanes if lane.bad):
         suspects, left = lane.explain(None)
         wanted += [Flow(lane.rail, *way) for each in suspects for way in _witnesses(rates, each, usable)]
-        left.sort(key=lambda way: (-rates.of(lane, way).tries_alone, rates.of(lane, way).best))
-        strays += [Flow(lane.rail, *way) for way in left[:_STRAYS]]
+        strays += [Flow(lane.rail, *way) for way in _strays(rates, lane, left)]
     open_ = [
         flow
         for flow in dict.fromkeys(wanted + strays)
         if flow not in rates.flows or rates.flows[flow].tries_alone < MEASUREMENTS_TO_ACCUSE
     ]
     return _apart(open_, rates.lanes) if open_ else []
+
+
+def _strays(rates: Rates, lane: Lane, ways: list[Way]) -> list[Way]:
+    """The slowest. Once many have proved to be merely crowded, only those that are slower still."""
+    crowded = [rate.in_company for way in lane.good if (rate := rates.of(lane, way)).tries_alone and rate.in_company]
+    bar = _SLOWER_STILL * min(crowded) if len(crowded) >= _STRAYS else math.inf
+    worth = {way: rate for way in ways if (rate := rates.of(lane, way)).tries_alone or rate.best < bar}
+    return sorted(worth, key=lambda way: (-worth[way].tries_alone, worth[way].best))[:_STRAYS]
 
 
 def _witnesses(rates: Rates, suspect: Suspect, usable: Usable) -> list[Way]:

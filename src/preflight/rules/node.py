@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from preflight.analysis.findings import JOB, NODE, Finding, Unknown, fail, passed, warn
+from preflight.analysis.cuts import silent_switches
+from preflight.analysis.findings import JOB, LINK, NODE, Finding, Unknown, fail, passed, warn
 from preflight.analysis.view import Cluster, Node, remembered
 from preflight.facts import NOTHING, Failure
 from preflight.judging.declare import node_check
@@ -60,14 +61,18 @@ def _told(node: Node, failure: Failure) -> Finding:
 
 
 @node_check("node.reachable", "Can we log in?",
-    blames=[NODE, JOB], needs=["context"], disturbs=NOTHING, foresees=["ssh"], always=True)  # fmt: skip
+    blames=[NODE, LINK, JOB], needs=["context"], disturbs=NOTHING, foresees=["ssh"], always=True)  # fmt: skip
 def reachable(node: Node) -> Iterator[Finding]:
-    """A refused connection or no answer is the node's fault, unless all of several nodes fail so. A name, a key, a
-    host key or a jump host is the user's to correct, and takes no node out of service."""
+    """A refused connection or no answer is the node's fault, unless all of several nodes fail so, or all under one
+    switch of the topology. A name, a key, a host key or a jump host is the user's to correct, and takes no node out
+    of service."""
     facts = node.facts
     if facts.reached:
         way = "OpenSSH's own client" if facts.by_openssh else facts.transport
         yield passed("this machine" if facts.transport == "local" else f"reached by {way}")
+    elif switch := silent_switches(node.cluster).get(node.name):
+        summary = f"no node under the switch {switch} answers, while others do"
+        yield fail(LINK, summary, f"check the power and the uplinks of {switch}, and of its rack", switches=[switch])
     elif facts.failure:
         yield _told(node, facts.failure)
     else:

@@ -38,6 +38,10 @@ def bandwidth(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     exact = {(each.source, each.rail) for each in cluster.measurements.rdma_flows if not each.lower_bound}
     usual = max(rates.usual, key=lambda peerage: (not peerage.to_itself, rates.usual[peerage]), default=None)
     at_least = 2 * len(exact) < sum(map(len, sent.values()))
+    crowded = sum(
+        0 < rate.in_company < rate.peerage.share * rates.expected[rate.peerage] for rate in rates.flows.values()
+    )
+    evidence = {"flows": len(rates.flows), "slow while all sent at once": crowded}
 
     def judged(node: Node) -> Iterator[Finding]:
         if node.adapters and not node.can_try_rdma:
@@ -52,7 +56,9 @@ def bandwidth(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
         pace = f"{'at least' if at_least else 'about'} {bit_rate(rates.usual[usual])}"
         partner = " to itself" * all(rate.peerage.to_itself for rate in own)
         memory = f"host memory ({why})" if (why := node.facts.why_host_memory) else "GPU memory"
-        yield passed(f"each of {count(len(sent[node.name]), 'port')} writes {pace}{partner} from {memory}")
+        yield passed(
+            f"each of {count(len(sent[node.name]), 'port')} writes {pace}{partner} from {memory}", evidence=evidence
+        )
 
     yield from for_each((node for node in nodes if node.name not in named), judged)
 
