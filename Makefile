@@ -36,6 +36,7 @@ bench: lab  ## Time preflight beside its baselines
 	$(BIN)/python -m benchmarks.explain
 	$(BIN)/python -m benchmarks.gate
 	$(BIN)/python -m benchmarks.hangs
+	$(BIN)/python -m benchmarks.fabric
 
 catalogue: $(BIN)/preflight
 	$(BIN)/python docs/generate.py catalogue > checks/README.md

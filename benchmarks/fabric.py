@@ -18,10 +18,8 @@ def ib_write_bw(lab, source, target):
     """Mb/s with its defaults, which are 64 KiB and 128 under way, for as long as it allows at the least."""
     tool = "ib_write_bw -d rxe0 -x 1 -F -D 4 --report_gbits --output bandwidth"
     server = subprocess.Popen(lab.command("ssh", target, f"timeout 60 {tool}"), stdout=subprocess.DEVNULL)
-    client = (
-        f"for try in $(seq 20); do timeout 60 {tool} {ip(target.partition('@')[2])} 2>/dev/null && break; sleep 1; done"
-    )
-    done = lab.run("ssh", source, client)
+    client = f"timeout 60 {tool} {ip(target.partition('@')[2])}"
+    done = lab.run("ssh", source, f"for try in $(seq 20); do sleep 1; {client} && break; done")
     server.wait(70)
     return float(done.stdout.split()[-1]) * 1000
 

@@ -8,7 +8,9 @@ import time
 from datetime import datetime, timezone
 
 from preflight.analysis.attribution import first_pairs, pair
-from preflight.facts import Connection, Facts, RdmaTrial
+from preflight.analysis.pairing import rounds_for
+from preflight.facts import Connection, Facts, RdmaFlow, RdmaTrial, Transfer
+from preflight.job.topology.model import Plug, Topology
 from preflight.render import formats, text
 from preflight.report.build import build_report
 from tests import facts
@@ -56,6 +58,15 @@ def generated(count):
         RdmaTrial(*pair(host, hosts[at - stride]), ports, ports, [[None] * 8] * 8)
         for stride in (1, 2)
         for at, host in enumerate(hosts)
+    ]
+    plugs = [Plug(f"leaf{at // 32}", host) for at, host in enumerate(hosts)]
+    measured.topology = Topology(plugs, {plug.leaf: "spine" for plug in plugs})
+    ways = [way for ways in rounds_for(hosts, {plug.host: (plug.leaf,) for plug in plugs}) for way in ways]
+    measured.transfers = [Transfer(*way, 2e9) for way in ways]
+    measured.rdma_flows = [
+        RdmaFlow(*way, rail, port, port, 49e9)
+        for way in (*zip(hosts, hosts, strict=True), *ways)
+        for rail, port in enumerate(ports)
     ]
     measured.rendezvous[0].outcomes = dict.fromkeys(hosts, "ok")
     started = time.perf_counter()

@@ -48,6 +48,13 @@ def test_oversubscription_is_no_fault(known):
     assert SimulatedFabric(48, 8, 1, known=known, oversubscribed=8).run() == []
 
 
+def test_one_slow_pair_is_found_among_flows_that_are_merely_crowded():
+    fabric = SimulatedFabric(64, 8, 1, oversubscribed=2)
+    fabric.limits = {("pair", "n3", "n11", 0): 50}
+    assert fabric.run() == [("rdma.bandwidth", "warn", "link", ["n3", "n11"])]
+    assert max(fabric.rounds.values()) < 15
+
+
 def test_a_pods_uplink_and_the_spine():
     fabric = SimulatedFabric(24, 4, 1, pod=2, known="nodes")
     fabric.limits = {("pod", 1, 0): 50}

@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TypeVar
 
 from preflight.agent.records.rdma import (
     ConnectStreams,
     OpenedStreams,
     OpenStreams,
-    QueueAddress,
     SendStreams,
     Stream,
     StreamPort,
@@ -29,11 +29,12 @@ from preflight.facts import NETWORK, Disturbs, RdmaFlow
 from preflight.models.hca import AdapterPort
 
 T = TypeVar("T")
+_PortOf = tuple[str, str]  # a host, and the name of one of its ports
 
-_BRIEF_SECONDS, _LONGEST_SECONDS = 0.025, 1.0
+_BRIEF_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
 _SOFTWARE_SECONDS = 0.5  # at the least: such an adapter is a thousand times slower
 _SHARE_OF_A_BURN = 0.03
-_ROUNDS = 5
+_TURNS = 11  # to itself, and two or three for each of four rounds
 _ROCE_QUEUES = 4  # each takes a single path through the switches
 
 
@@ -55,7 +56,7 @@ class _Writer:
             {host: nic for host, nic in rail.items() if nic.name not in dead[host]} for rail in rails_of(nodes)
         ]
         self._gpus = {(host, nic.name): self._gpu_for(host, nic) for rail in self._rails for host, nic in rail.items()}
-        thorough = (fleet.job.burn_seconds or 0) * _SHARE_OF_A_BURN / _ROUNDS / len(self._rails)
+        thorough = (fleet.job.burn_seconds or 0) * _SHARE_OF_A_BURN / _TURNS / len(self._rails)
         self._seconds = min(max(thorough, _BRIEF_SECONDS), _LONGEST_SECONDS)
 
     async def run(self) -> None:
@@ -99,44 +100,40 @@ class _Writer:
         queues = {flow: [self._reserve(wanted, flow, host) for host in (flow.source, flow.target)] for flow in flows}
         opened = await self._ask({host: OpenStreams(its) for host, its in wanted.items()}, dict[str, OpenedStreams])
         ends = self._working_ends(opened)
-        peers: dict[tuple[str, str], list[QueueAddress | None]] = {
-            end: [None] * len(its.addresses) for end, its in ends.items()
-        }
-        streams: dict[str, dict[str, Stream]] = defaultdict(dict)
-        flows = [flow for flow in flows if all(end in ends for end in self._ends(flow))]
-        for flow in flows:
-            near, far = self._ends(flow)
-            for mine, theirs in zip(*queues[flow], strict=True):
-                peers[near][mine], peers[far][theirs] = ends[far].addresses[theirs], ends[near].addresses[mine]
-            is_software = not self._rails[flow.rail][flow.source].adapter.driver
-            seconds = max(self._seconds, _SOFTWARE_SECONDS * is_software)
-            streams[flow.source][near[1]] = Stream(queues[flow][0], seconds)
-        connections: dict[str, Record] = {
-            host: ConnectStreams(
-                {port: connect_request(self._nodes[host], peers[host, port]) for port in its if (host, port) in ends}
-            )
-            for host, its in opened.items()
-        }
-        await self._ask(connections, dict[str, list[str | None] | None])
+        queues = {flow: its for flow, its in queues.items() if all(end in ends for end in self._ends(flow))}
+        await self._connect(ends, queues)
+        for turn in _one_way_at_a_time(list(queues)):
+            await self._send({flow: queues[flow][0] for flow in turn}, ends, alone)
+
+    async def _connect(self, ends: dict[_PortOf, OpenedStreams], queues: dict[Flow, list[list[int]]]) -> None:
+        requests: dict[str, ConnectStreams] = defaultdict(lambda: ConnectStreams({}))
+        for (host, port), end in ends.items():
+            requests[host].ports[port] = connect_request(self._nodes[host], [None] * len(end.addresses))
+        for flow, numbers in queues.items():
+            sides = list(zip(self._ends(flow), numbers, strict=True))
+            for ((host, port), mine), (far, theirs) in (sides, sides[::-1]):
+                for own, other in zip(mine, theirs, strict=True):
+                    requests[host].ports[port].peers[own] = ends[far].addresses[other]
+        await self._ask(requests, dict[str, list[str | None] | None])
+
+    async def _send(self, queues: dict[Flow, list[int]], ends: dict[_PortOf, OpenedStreams], alone: bool) -> None:
         # Ports that use the host's memory would compete for it, and for their PCIe switch's way to it.
         at_once = all(end.in_gpu for end in ends.values())
-        rates = await self._ask(
-            {host: SendStreams(its, at_once) for host, its in streams.items()}, dict[str, StreamRate]
-        )
-        for flow in filter(self._usable, flows):
+        requests: dict[str, SendStreams] = defaultdict(lambda: SendStreams({}, at_once))
+        for flow, numbers in queues.items():
+            nic = self._rails[flow.rail][flow.source]
+            seconds = self._seconds if nic.adapter.driver else max(self._seconds, _SOFTWARE_SECONDS)
+            requests[flow.source].ports[nic.name] = Stream(numbers, seconds)
+        rates = await self._ask(requests, dict[str, StreamRate])
+        for flow in filter(self._usable, queues):
             near, far = self._ends(flow)
             if rate := rates.get(flow.source, {}).get(near[1]):
-                self._fleet.measurements.rdma_flows.append(
-                    RdmaFlow(
-                        *(flow.source, flow.target, flow.rail, near[1], far[1], round(rate.bytes_per_second)),
-                        gpu_ends=ends[near].in_gpu + ends[far].in_gpu,
-                        alone=alone,
-                        lower_bound=rate.lower_bound,
-                        error=rate.error,
-                    )
-                )
+                sent = RdmaFlow(flow.source, flow.target, flow.rail, near[1], far[1], round(rate.bytes_per_second))
+                sent.gpu_ends, sent.alone = ends[near].in_gpu + ends[far].in_gpu, alone
+                sent.lower_bound, sent.error = rate.lower_bound, rate.error
+                self._fleet.measurements.rdma_flows.append(sent)
 
-    def _ends(self, flow: Flow) -> list[tuple[str, str]]:
+    def _ends(self, flow: Flow) -> list[_PortOf]:
         return [(host, self._rails[flow.rail][host].name) for host in (flow.source, flow.target)]
 
     def _reserve(self, wanted: dict[str, dict[str, StreamPort]], flow: Flow, host: str) -> list[int]:
@@ -150,7 +147,7 @@ class _Writer:
         port.queues += _ROCE_QUEUES if sender.port.link_layer == "Ethernet" and sender.adapter.driver else 1
         return list(range(first, port.queues))
 
-    def _working_ends(self, opened: dict[str, dict[str, OpenedStreams]]) -> dict[tuple[str, str], OpenedStreams]:
+    def _working_ends(self, opened: dict[str, dict[str, OpenedStreams]]) -> dict[_PortOf, OpenedStreams]:
         ends = {}
         for host, its in opened.items():
             facts = self._fleet.facts.nodes[host]
@@ -162,7 +159,19 @@ class _Writer:
                     ends[host, port] = end
         return ends
 
-    async def _ask(self, requests: dict[str, Record], answer: type[T]) -> dict[str, T]:
+    async def _ask(self, requests: Mapping[str, Record], answer: type[T]) -> dict[str, T]:
         sessions = self._fleet.sessions
         asked = (sessions[host].observe("RDMA write", request, answer) for host, request in requests.items())
         return {host: said for host, said in zip(requests, await asyncio.gather(*asked), strict=True) if said}
+
+
+def _one_way_at_a_time(flows: list[Flow]) -> list[list[Flow]]:
+    """A port that receives while it sends is slower at both. Each flow meets two others, so three turns are enough."""
+    turns: list[list[Flow]] = [[], [], []]
+    busy: set[tuple[int, int, str]] = set()
+    for flow in flows:
+        ends = (flow.source, flow.target)
+        turn = next(turn for turn in range(3) if busy.isdisjoint((turn, flow.rail, host) for host in ends))
+        turns[turn].append(flow)
+        busy.update((turn, flow.rail, host) for host in ends)
+    return [turn for turn in turns if turn]
