@@ -1,4 +1,4 @@
-"""Large clusters: 200 lab nodes over real SSH, and 4,096 from generated facts."""
+"""Large clusters: 200 lab nodes over real SSH, and up to 16,384 from generated facts."""
 
 import json
 import resource
@@ -79,7 +79,7 @@ def generated(count):
 
 def simulated():
     first = None
-    for count in (1024, 4096):
+    for count in (1024, 4096, 16384):
         command = [sys.executable, "-c", f"from benchmarks.scale import generated; generated({count})"]
         seconds, memory = map(float, subprocess.check_output(command).split())
         first = first or seconds

@@ -32,10 +32,12 @@ class SimulatedFabric:
 
     def __init__(self, nodes, leaf, rails=8, pod=10**6, known="ports", oversubscribed=1, noise=0.02, seed=0, **job):
         self.hosts = [f"n{number}" for number in range(1, nodes + 1)]
-        self.group = {host: number // leaf for number, host in enumerate(self.hosts)}
+        sizes = leaf if isinstance(leaf, tuple) else (leaf,) * nodes
+        groups = (group for group, size in enumerate(sizes) for _ in range(size))
+        self.group = dict(zip(self.hosts, groups, strict=False))
         self.limits, self.python_limited = {}, set()
         self.rounds = Counter()  # of RDMA writes, by host
-        self._pod, self._uplink = pod, LINE * leaf / oversubscribed
+        self._pod, self._uplink = pod, LINE * max(sizes) / oversubscribed
         self._noise, self._chance, self._load = noise, random.Random(seed), Counter()
         self.nodes = {host: facts.node(number, gpus=0) for number, host in enumerate(self.hosts, 1)}
         for node in self.nodes.values():

@@ -1,6 +1,7 @@
 """Each fault of a simulated fabric is blamed on the right part, once."""
 
 import random
+import re
 
 import pytest
 
@@ -49,10 +50,18 @@ def test_oversubscription_is_no_fault(known):
 
 
 def test_one_slow_pair_is_found_among_flows_that_are_merely_crowded():
-    fabric = SimulatedFabric(64, 8, 1, oversubscribed=2)
+    fabric = SimulatedFabric(48, 8, 1, oversubscribed=4)
     fabric.limits = {("pair", "n3", "n11", 0): 50}
     assert fabric.run() == [("rdma.bandwidth", "warn", "link", ["n3", "n11"])]
     assert max(fabric.rounds.values()) < 15
+
+
+@pytest.mark.parametrize("sizes", [(18, 3, 10), (3, 2, 20, 4)])
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_leaves_of_uneven_size(sizes, way):
+    fabric = SimulatedFabric(sum(sizes), sizes, 1)
+    fabric.limits = {(way, 2, 0): 100}
+    assert fabric.run() == [("net.switch", "warn", "link", ["leaf2r0"])]
 
 
 def test_a_pods_uplink_and_the_spine():
@@ -167,5 +176,6 @@ def test_a_report_keeps_its_own_part_of_the_topology_and_can_be_shared(tmp_path)
     assert ("zurich1r1" in saved.read_text(), "zurich3" in saved.read_text()) == (True, False)
     shared = anonymised(load_report(saved))
     assert (shared.judged_alike, "zurich" in shared.report.to_json()) == (True, False)
-    assert shared.report.bad_switches[0].switch in formats.render(shared.report, "html")
+    marked = re.findall(r'<span class="switch warn">! (.*?)</span>', formats.render(shared.report, "html"))
+    assert marked == [shared.report.bad_switches[0].switch]
     assert 'switch_bad{check="net.switch",switch="zurich1r1"} 1' in formats.render(fabric.report, "prometheus")

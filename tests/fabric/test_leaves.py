@@ -1,5 +1,6 @@
 """Real traffic through a lab of three leaves."""
 
+from tests.lab.cluster import NodeSpec
 from tests.lab.leaves import Leaves
 from tests.lab.slurm import Slurm
 
@@ -58,3 +59,11 @@ def test_inside_slurm_the_topology_is_slurms(lab):
     check = ("preflight", "check", "--smoke", "off", "--only", "net.switch", "--verbose")
     done = slurm.run("salloc", "--nodes", 4, *check, env={"SLURM_TOPO_LEN": 20})
     assert "traffic flows through 2 leaf switches" in done.stdout, done
+
+
+def test_a_slow_rail_of_tcp(lab):
+    cluster = lab(3, NodeSpec(("eth0", "eth1")))
+    Leaves(cluster, 3).throttle("eth1", on="n2")
+    result = cluster.check("n[1-3]", "--only", "net.bandwidth", "--env", "GLOO_SOCKET_IFNAME=eth0,eth1")
+    assert problems(result) == [("net.bandwidth", "warn", "node", ["n2"])], result
+    assert "on eth1 (rail 1)" in result.one("net.bandwidth", "warn")["summary"]

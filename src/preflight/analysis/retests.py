@@ -25,6 +25,7 @@ def next_batches(rates: Rates, usable: Usable) -> list[list[Flow]]:
     for lane in (lane for lane in rates.lanes if lane.bad):
         suspects, left = lane.explain(None)
         wanted += [Flow(lane.rail, *way) for each in suspects for way in _witnesses(rates, each, usable)]
+        wanted += [flow for each in suspects for flow in _triangle(each) if flow not in rates.flows and usable(flow)]
         strays += [Flow(lane.rail, *way) for way in _strays(rates, lane, left)]
     open_ = [
         flow
@@ -70,6 +71,16 @@ def _witnesses(rates: Rates, suspect: Suspect, usable: Usable) -> list[Way]:
         chosen.append(max(inside or ways, key=lambda way: len(traits[way] - seen)))
         seen |= traits[chosen[-1]]
     return chosen
+
+
+def _triangle(suspect: Suspect) -> Iterator[Flow]:
+    """Flows among three branches. Beside one large leaf, the small ones may not have met each other."""
+    lane = suspect.lane
+    if suspect.part.element in (Element.BETWEEN, Element.SPINE):
+        branches = dict.fromkeys(lane.branch(*ends) for way in suspect.ways for ends in (way, way[::-1]))
+        leaves = (chain[0] for chain in lane.chains.values() if branches.keys().isdisjoint(chain))
+        for near, far in itertools.permutations([*branches, *itertools.islice(leaves, 1)][:3], 2):
+            yield from (Flow(lane.rail, lane.beneath[near][end], lane.beneath[far][end]) for end in (0, -1))
 
 
 def _new(rates: Rates, lane: Lane, part: Part, usable: Usable) -> Iterator[Way]:

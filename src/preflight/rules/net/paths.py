@@ -149,7 +149,7 @@ def tally(outcomes: list[str]) -> str:
 
 
 @cluster_check("net.mtu", "Do full-size packets get through on the chosen path?",
-    blames=[NODE, LINK], needs=["connections", "full_size"], after=[hostname, ifname, gloo],
+    blames=[NODE, LINK], needs=["connections", "full_size"], after=[hostname, ifname, gloo], consults=[switch],
     disturbs=NOTHING)  # fmt: skip
 def mtu(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     """One TCP segment of the largest size that both ends agreed on, each way, which needs no root. Where it vanishes,
@@ -167,9 +167,12 @@ def mtu(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
 
     fix = "give every switch and router on the path the nodes' MTU, or lower the nodes'"
     telling = Telling("full-size packet", of_host, lambda host: addresses[host].interface, fix)
-    yield from tell(attribute(list(addresses), results), telling)
+    findings = list(tell(attribute(list(addresses), results), telling))
+    yield from findings
+    named = {host for finding in findings for host in finding.hosts}
     tried = {host for ends in results for host in ends}
     connected = {host for ends in routes.results(addresses) for host in ends}
+    tried -= set(without_cut_switches(cluster, tcp_cuts, routes.results(addresses))[1]) - named
     if cut_off := [host for host in addresses if host in connected and host not in tried]:
         yield skip("no connection to send them on", hosts=cut_off)
     yield from _untried(routes, addresses)

@@ -49,8 +49,10 @@ def bandwidth(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
         if "RDMA write" in node.facts.troubles or (cluster.measurements.timed_out and not sent[node.name]):
             node.need(None, "RDMA write")
         own = [rate for its in sent[node.name].values() for rate in its]
+        if cause := first_failed(node, [switch]):
+            raise Skip(f"moot after {cause}")
         if not (own and usual):
-            raise Skip(f"moot after {cause}" if (cause := first_failed(node, [switch])) else f"{link.id} sent nothing")
+            raise Skip("no port has a working link to measure")
         if not any(rate.best for rate in own):
             raise Unknown(f"no timed write arrived: {own[0].error}")
         pace = f"{'at least' if at_least else 'about'} {bit_rate(rates.usual[usual])}"
