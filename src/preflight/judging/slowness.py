@@ -78,7 +78,7 @@ def slow_things(
         for each in lane.explain(None)[0]
         if each.part.element in OF_A_PORT and not all((lane.rail, way) in explained for way in each.ways)
     }
-    if unsure := [host for host in hosts if host in doubtful - named]:
+    if unsure := [host for host in hosts if host in doubtful and host not in named]:
         yield skip("a port seemed slow, but its figure is only a lower bound or could not be confirmed", hosts=unsure)
 
 

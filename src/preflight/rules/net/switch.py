@@ -51,7 +51,7 @@ def switch(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     lanes = [*tcp_rates(cluster).lanes, *rdma_rates(cluster).lanes]
     leaves = {chain[0] for lane in lanes for chain in lane.chains.values()}
     measured = {host for lane in lanes for host in lane.chains}
-    if rest := [node.name for node in nodes if node.name in placed - measured]:
+    if rest := [node.name for node in nodes if node.name in placed and node.name not in measured]:
         late = cluster.measurements.timed_out
         yield unknown(cluster.missing("its switch"), hosts=rest) if late else skip("no flow was timed", hosts=rest)
     yield passed(f"traffic flows through {len(leaves)} leaf switch{'es' * (len(leaves) != 1)}")
