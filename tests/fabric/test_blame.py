@@ -134,6 +134,12 @@ def test_a_lower_bound_is_neither_a_fault_nor_a_pass():
     assert (fabric.run(), fabric.said("rdma.bandwidth", "skip").hosts) == ([], ["n2"])
 
 
+def test_lower_bounds_of_its_peers_do_not_excuse_a_slow_adapter():
+    fabric = SimulatedFabric(3, 3, 2)
+    fabric.python_limited, fabric.limits = {"n1"}, {("adapter", "n2", 1): 50}
+    assert fabric.run() == [("rdma.bandwidth", "warn", "node", ["n2"])]
+
+
 def test_a_port_at_a_lower_line_rate_is_told_once():
     fabric = SimulatedFabric(4, 4, 2, only=["rdma.ports", "rdma.bandwidth"])
     fabric.nodes["n2"].adapters[1].ports[0].gigabits = 100

@@ -106,22 +106,23 @@ async def dial(request: Dial) -> list[DialResult]:
 
 
 async def measure_rate(request: MeasureRate) -> float:
-    """Bytes per second in the last block sent, or 0 if not even a small one arrived."""
+    """Bytes per second in the largest block sent, at its best, or 0 if not even a small one arrived."""
     try:
         connection = await _connect(request.endpoint, _GREETING_SECONDS)
     except _DialError:
         return 0.0
-    rate = 0.0
+    rates, spent = {0: 0.0}, 0.0
     with connection:
-        for size in _RATE_BLOCKS:
+        for size in (*_RATE_BLOCKS, *_RATE_BLOCKS[-1:] * request.repeats):
             started = time.perf_counter()
             if not await _deliver(connection, size, _GREETING_SECONDS):
                 break
             seconds = time.perf_counter() - started
-            rate = size / seconds
-            if seconds > _RATE_SECONDS:
+            spent = seconds + spent * (size in rates)
+            rates[size] = max(rates.get(size, 0), size / seconds)
+            if spent > _RATE_SECONDS:
                 break
-    return rate
+    return rates[max(rates)]
 
 
 async def _connect(endpoint: Endpoint, seconds: float) -> socket.socket:

@@ -46,7 +46,7 @@ def _strays(rates: Rates, lane: Lane, ways: list[Way]) -> list[Way]:
 def _witnesses(rates: Rates, suspect: Suspect, usable: Usable) -> list[Way]:
     lane, part = suspect.lane, suspect.part
     if part.element in (Element.ADAPTER, Element.ADAPTERS):
-        return [(a, b) for a, b in suspect.ways if a == b][:2]
+        return [(a, b) for a, b in suspect.ways if a == b]
     ends = {way: near_and_far(part, way) for way in suspect.ways}
     sound = {way for way, (_, far) in ends.items() if lane.is_sound_partner(part, far)}
     ways = sorted(ends, key=lambda way: (way not in sound, -rates.of(lane, way).tries_alone))

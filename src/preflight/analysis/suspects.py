@@ -141,7 +141,7 @@ class Lane:
             if host := next((host for host in way if host in ways), None):
                 ways[host].append(way)
         shown = [host for host in ways if sure is None or (host, host) in sure]
-        if shown and len(own) > max(1, sum(a == b for a, b in self.good)):
+        if len(shown) > max(1, len(self.ports) // 2):
             return [Suspect(self, Part(Element.ADAPTERS), [way for its in ways.values() for way in its])]
         return [Suspect(self, Part(Element.ADAPTER, host), ways[host]) for host in shown]
 

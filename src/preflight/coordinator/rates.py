@@ -17,6 +17,7 @@ from preflight.facts import NETWORK, Transfer
 Measure = Callable[[list[Flow], bool], Awaitable[None]]  # these flows together; and whether they are "alone"
 
 _ALL_RATES_UP_TO = 8
+_REPEATS = 8  # a block takes less time than a busy node keeps a process waiting
 _PASSES = 6  # what one clears changes whom the next suspects
 
 
@@ -48,7 +49,8 @@ async def measure_rates(fleet: Fleet) -> None:
 
     async def transfer(flow: Flow, alone: bool) -> None:
         if usable(flow) and fleet.alive(flow.target):
-            request = MeasureRate(endpoint_of(fleet, flow.target, routes.rails(flow.target)[flow.rail]))
+            endpoint = endpoint_of(fleet, flow.target, routes.rails(flow.target)[flow.rail])
+            request = MeasureRate(endpoint, _REPEATS * alone)
             if rate := await fleet.sessions[flow.source].try_ask(request, float):
                 fleet.measurements.transfers.append(Transfer(flow.source, flow.target, round(rate), alone, flow.rail))
 

@@ -31,7 +31,7 @@ from preflight.models.hca import AdapterPort
 T = TypeVar("T")
 _PortOf = tuple[str, str]  # a host, and the name of one of its ports
 
-_BRIEF_SECONDS, _LONGEST_SECONDS = 0.015, 1.0
+_BRIEF_SECONDS, _ALONE_SECONDS, _LONGEST_SECONDS = 0.015, 0.1, 1.0
 _SOFTWARE_SECONDS = 0.5  # at the least: such an adapter is a thousand times slower
 _SHARE_OF_A_BURN = 0.03
 _TURNS = 11  # to itself, and two or three for each of four rounds
@@ -122,7 +122,7 @@ class _Writer:
         requests: dict[str, SendStreams] = defaultdict(lambda: SendStreams({}, at_once))
         for flow, numbers in queues.items():
             nic = self._rails[flow.rail][flow.source]
-            seconds = self._seconds if nic.adapter.driver else max(self._seconds, _SOFTWARE_SECONDS)
+            seconds = max(self._seconds, _ALONE_SECONDS * alone if nic.adapter.driver else _SOFTWARE_SECONDS)
             requests[flow.source].ports[nic.name] = Stream(numbers, seconds)
         rates = await self._ask(requests, dict[str, StreamRate])
         for flow in filter(self._usable, queues):

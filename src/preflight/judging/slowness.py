@@ -68,15 +68,13 @@ def slow_things(
         findings.append(_of_flows(cluster, rates, strays, set(by_host)))
     yield from (finding for finding in findings if finding.hosts)
     named = {host for finding in findings for host in finding.hosts}
-    explained = {(each.lane.rail, way) for each in suspects for way in each.ways} | {
-        (lane.rail, way) for lane, way in strays
-    }
+    explained = {(each.lane, way) for each in suspects for way in each.ways}.union(strays)
     doubtful = {
         each.part.name
         for lane in rates.lanes
-        if any((lane.rail, way) not in explained for way in lane.bad)
+        if any((lane, way) not in explained for way in lane.bad)
         for each in lane.explain(None)[0]
-        if each.part.element in OF_A_PORT and not all((lane.rail, way) in explained for way in each.ways)
+        if each.part.element in OF_A_PORT and not all((lane, way) in explained for way in each.ways)
     }
     if unsure := [host for host in hosts if host in doubtful and host not in named]:
         yield skip("a port seemed slow, but its figure is only a lower bound or could not be confirmed", hosts=unsure)

@@ -103,7 +103,7 @@ class _Outlet:
         return self._write(queues, size, max(_FEWEST, min(_MOST, int(rate * seconds / 2 / size))), seconds)
 
     def _write(self, queues: list[QueuePair], size: int, depth: int, seconds: float) -> StreamRate:
-        """Keep `depth` messages under way for `seconds`. The time runs from the first post to the last completion."""
+        """Keep `depth` messages under way for `seconds`. The time runs from the first post."""
         piece = c.ibv_sge(self._address, size, self._region.lkey)
         work = {
             number: (queue, queue.request(number, RDMA_WRITE, piece)) for queue, number in zip(queues, self._numbers)
@@ -111,6 +111,7 @@ class _Outlet:
         poll, completions, done = self._adapter.calls.poll_cq, self._adapter.completions, c.ibv_wc()
         due = list(itertools.islice(itertools.cycle(work), depth))
         posted = finished = 0
+        best = StreamRate(lower_bound=True)
         idle = 0.0  # at most so long has the adapter had nothing to do
         started = busy_at = time.perf_counter()
         while True:
@@ -128,16 +129,18 @@ class _Outlet:
                     due.append(done.wr_id)  # so a queue on a faster path gets more to send
             now = time.perf_counter()
             finished += len(due)
-            if finished >= earlier:  # it may have run dry before we posted
-                idle += now - busy_at
-                looked_at = now
-            busy_at = looked_at
-            if now - started >= seconds:
-                if finished == posted:
-                    return StreamRate(finished * size / (now - started), idle > _IDLE_SHARE * (now - started))
-                if now - started > seconds + COMPLETION_SECONDS:
-                    raise _StreamError(f"no completion in {COMPLETION_SECONDS} s")
+            ran_dry = finished >= earlier  # perhaps, before we posted
+            unseen, elapsed, busy_at = now - busy_at, now - started, now if ran_dry else looked_at
+            if due and elapsed >= seconds:
+                # The moment of a completion is known only as well as we were watching, so each gives a reading.
+                best.bytes_per_second = max(best.bytes_per_second, finished * size / elapsed)
+                best.lower_bound &= idle + unseen > _IDLE_SHARE * elapsed
                 due = []
+                if finished == posted:
+                    return best
+            idle += unseen * ran_dry
+            if elapsed > seconds + COMPLETION_SECONDS:
+                raise _StreamError(f"no completion in {COMPLETION_SECONDS} s")
 
 
 def _cpus_near(adapter: str) -> set[int]:

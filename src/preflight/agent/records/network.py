@@ -84,3 +84,4 @@ class DialResult(Record):
 
 class MeasureRate(Record):
     endpoint: Endpoint
+    repeats: int = 0  # of the largest block, while there is time
