@@ -38,6 +38,7 @@ bench: lab  ## Time preflight beside its baselines
 	$(BIN)/python -m benchmarks.hangs
 	$(BIN)/python -m benchmarks.watch
 	$(BIN)/python -m benchmarks.burn
+	$(BIN)/python -m benchmarks.fabric
 
 catalogue: $(BIN)/preflight
 	$(BIN)/python docs/generate.py catalogue > checks/README.md

@@ -1,4 +1,4 @@
-"""Large clusters: 200 lab nodes over real SSH, and 4,096 from generated facts."""
+"""Large clusters: 200 lab nodes over real SSH, and up to 16,384 from generated facts."""
 
 import json
 import resource
@@ -8,7 +8,9 @@ import time
 from datetime import datetime, timezone
 
 from preflight.analysis.attribution import first_pairs, pair
-from preflight.facts import Connection, Facts, RdmaTrial
+from preflight.analysis.pairing import rounds_for
+from preflight.facts import Connection, Facts, RdmaFlow, RdmaTrial, Transfer
+from preflight.job.topology.model import Plug, Topology
 from preflight.render import formats, text
 from preflight.report.build import build_report
 from tests import facts
@@ -57,6 +59,15 @@ def generated(count):
         for stride in (1, 2)
         for at, host in enumerate(hosts)
     ]
+    plugs = [Plug(f"leaf{at // 32}", host) for at, host in enumerate(hosts)]
+    measured.topology = Topology(plugs, {plug.leaf: "spine" for plug in plugs})
+    ways = [way for ways in rounds_for(hosts, {plug.host: (plug.leaf,) for plug in plugs}) for way in ways]
+    measured.transfers = [Transfer(*way, 2e9) for way in ways]
+    measured.rdma_flows = [
+        RdmaFlow(*way, rail, port, port, 49e9)
+        for way in (*zip(hosts, hosts, strict=True), *ways)
+        for rail, port in enumerate(ports)
+    ]
     measured.rendezvous[0].outcomes = dict.fromkeys(hosts, "ok")
     started = time.perf_counter()
     report = build_report(scene.job, Facts(nodes, measured), datetime.now(timezone.utc), 0)
@@ -68,7 +79,7 @@ def generated(count):
 
 def simulated():
     first = None
-    for count in (1024, 4096):
+    for count in (1024, 4096, 16384):
         command = [sys.executable, "-c", f"from benchmarks.scale import generated; generated({count})"]
         seconds, memory = map(float, subprocess.check_output(command).split())
         first = first or seconds

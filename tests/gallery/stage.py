@@ -24,6 +24,7 @@ from tests.lab.cluster import PATH, PREFLIGHT, Lab, NodeSpec, address
 NODES = ["n1", "n2", "n3"]
 _CHECKOUT = Path(__file__).parents[2]
 _PYTHON = "/usr/bin/python3"  # which has no torch
+_RATES = "net.bandwidth,rdma.bandwidth,net.switch"
 _WIRES = 10
 _USER = 4242
 _DEVICES = {"null": 3, "zero": 5, "random": 8, "urandom": 9}
@@ -49,9 +50,9 @@ class Stage:
         self._lab.close()
         self._crew.communicate(timeout=60)
 
-    def check(self, machines):
+    def check(self, machines, **options):
         """The report on these machines, by node."""
-        return self._ask("check", machines)
+        return self._ask("check", machines, options)
 
     def command(self, machine, *arguments):
         """The status and output of the preflight command, run on the machine."""
@@ -83,12 +84,13 @@ class _Crew:
         proxy = f"ProxyCommand {self._roots}/%h.enter /usr/sbin/sshd -i -f /standins/sshd_config\n"
         (self._lab / "head/.ssh/config").write_text(f"{proxy}Include {self._lab}/ssh_config\n")
 
-    def check(self, machines):
+    def check(self, machines, options):
         self._build(machines)
         job = next(iter(machines.values())).job
         way = {"transport": "ssh"} if job.within == "pod" else {"via": f"{self._roots}/{{host}}.enter"}
         # Rates between namespaces measure only this machine's load.
-        return preflight.check(list(machines), python=_PYTHON, smoke="off", skip="net.bandwidth", env=job.env, **way)
+        options = {"smoke": "off", "skip": _RATES, "env": job.env} | options
+        return preflight.check(list(machines), python=_PYTHON, **options, **way)
 
     def command(self, machine, arguments):
         self._build({"n1": machine})

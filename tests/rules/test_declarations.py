@@ -152,7 +152,7 @@ def test_passive_checks_and_gates_run_only_what_disturbs_nothing():
     assert {check.disturbs for check in passive} == {NOTHING}
     assert {
         check.id for check in CHECKS.values() if check not in passive and check.family not in ("smoke", "burn")
-    } == {*("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous")}
+    } == {*("gpu.busy", "gpu.cuda", "gpu.compute", "net.bandwidth", "net.rendezvous", "net.switch", "rdma.bandwidth")}
     with pytest.raises(TypeError, match="disturbs"):
         node_check("gpu.heat", "Hot?", blames=[], needs=[])
 

@@ -28,6 +28,7 @@ from preflight.job.profile import Profile
 from preflight.job.profile_files import load_profile, site_executables
 from preflight.job.slurm import VISIBLE_DEVICES
 from preflight.job.spec import DEFAULT_MASTER_PORT, Access, Job
+from preflight.job.topology.model import Topology
 from preflight.job.understood import A_RANK_PER_GPU, Understood
 
 R = TypeVar("R")
@@ -54,14 +55,14 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
 
     A `movable` command has placeholders for its hosts, which are to be chosen among those that `check` would check.
     """
-    pool = _pool(options, environment) if movable else []
-    examples = [host.label for host in pool[: options.need]]
-    command = placeholders.filled(command, examples) if movable else command
     options.refuse_wrong_values()
     named = options.named_hosts()
     if options.hosts is not None and not named:
         raise UsageError("the list of hosts is empty")
     profile = Profile() if options.profile is None else load_profile(options.profile)
+    pool = _pool(options, named, profile, environment) if movable else []
+    examples = [host.label for host in pool[: options.need]]
+    command = placeholders.filled(command, examples) if movable else command
     assigned, command = without_assignments(command)
     started_with = sourced(environment, CALLER) | sourced(assigned, COMMAND) | options.variables
     launch = read_launch(command, started_with)
@@ -122,6 +123,7 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
         master_addr=options.master_addr or launch.master_addr or address or None,
         master_port=options.master_port or port,
         profile=profile,
+        topology=_topology(options),
     )
     access = _passed_on(
         options,
@@ -139,11 +141,20 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
     return Plan(job, access, launch, peers, options.peer_timeout, nodes_to_come)
 
 
-def _pool(options: Options, environment: Mapping[str, str]) -> list[Host]:
-    access = describe(options, [], environment).access
-    if access.transport in ("local", "peer"):
+def _pool(options: Options, named: list[Host], profile: Profile, environment: Mapping[str, str]) -> list[Host]:
+    named = named or settle_defaults(options, profile, Launch(), environment)
+    transport, hosts = route.choose(options, named, Launch(), environment)
+    if transport in ("local", "peer"):
         raise UsageError("{hosts} needs hosts to choose from; name them before --, or run inside a Slurm allocation")
-    return access.hosts
+    return hosts
+
+
+def _topology(options: Options) -> Topology | None:
+    if options.topology is None:
+        return None
+    from preflight.job.topology.files import read_topology
+
+    return read_topology(options.topology, options.topology_label)
 
 
 def _understood(launch: Launch, options: Options, guessed_python: str | None) -> Understood:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from preflight.analysis.findings import Finding, Status
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
-from preflight.render import burn_plots, heat_maps, text
+from preflight.render import burn_plots, heat_maps, text, tree
 from preflight.render.escaping import printable
 from preflight.render.terminal import LOOKS, moment
 from preflight.report.model import Report
@@ -49,6 +49,7 @@ def render(report: Report) -> str:
         rows=_rows(report, checks),
         burn=burn_plots.burn_page(report),
         heat_maps=heat_maps.heat_maps(report),
+        tree=tree.tree_of(report),
         shades=heat_maps.SHADES,
     )
 
