@@ -9,7 +9,8 @@ _GROUPS = {
     "The job": "--job --duration --seconds --nproc-per-node --python --setup --env --env-file --backend "
     "--master-addr --master-port",
     "Starting and watching it": "--dry-run --inside --watch --restarts --stall --incidents --on-incident",
-    "What to expect of the nodes": "--need --profile --gpus --min-busbw --topology --topology-label --path --shared --strict",
+    "What to expect of the nodes": "--need --profile --gpus --min-busbw --topology --topology-label "
+    "--path --shared --strict",
     "What to check": "--only --skip --passive --smoke --sweep --timeout",
     "Results": "--verbose --quiet --format --output --good-hosts --bad-hosts --history --history-runs",
     "Reaching the nodes": "--hostfile --transport --via --jump --identity --ssh-config --host-keys --srun-args "
