@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from preflight.agent.queues import queue_pairs, verbs_structs
+from preflight.agent.queues import connection, verbs_structs
 from preflight.agent.records.rdma import ConnectQueues, QueueAddress, QueueSpec
 from tests.lab import hardware
 from tests.lab.cluster import NodeSpec
@@ -100,9 +100,8 @@ def test_the_address_of_an_infiniband_peer(flags, peers_prefix, is_global, lid):
             moves.append(arguments[1]._obj)
         return ctypes.addressof(pair)
 
-    region = verbs_structs.ibv_mr()
-    device = SimpleNamespace(slots=iter([0]), context=1, completions=1, domain=1, address=0, region=region)
-    queue = queue_pairs._Queue(SimpleNamespace(call=call), device, QueueSpec("mlx5_0", 1, 0))
+    device = SimpleNamespace(library=SimpleNamespace(call=call), context=1, completions=1, domain=1)
+    queue = connection.QueuePair(device, QueueSpec("mlx5_0", 1, 0), 0, 0, depth=2)
     queue.connect(QueueAddress(lid=9, gid=peers_prefix + "0" * 16, sequence=77), ConnectQueues([]))
     _, receive, send = moves
     assert (receive.ah_attr.is_global, receive.ah_attr.dlid) == (is_global, lid)
