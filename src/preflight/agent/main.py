@@ -9,15 +9,13 @@ import os
 import signal
 import sys
 import traceback
-from typing import Callable, NoReturn
+from typing import Callable, Dict, NoReturn
 
 from . import children, dial_back, marks, processes, program, site_check, survey, tcp
 from .bootstrap import DIAL_VARIABLE, say
-from .burn.gauges import GaugeReader
-from .live import requests as live_requests
 from .queues.holder import QueueHolder, StreamHolder
 from .ranks.relay import Relay
-from .records import burn, network, node, ranks, rdma
+from .records import network, node, ranks, rdma
 from .records.wire import LossKind, encode_printable
 from .serving import Handler, serve
 from .worker import Lose
@@ -62,6 +60,22 @@ def main(folder: str) -> NoReturn:
     leave(0)
 
 
+class _Handlers(Dict[type, Handler]):
+    """Those of a burn-in and of a live job are imported with their first request, so that a check doesn't pay."""
+
+    def __init__(self, usual: dict[type, Handler], folder: str, relay: Relay) -> None:
+        super().__init__(usual)
+        self._folder, self._relay = folder, relay
+
+    def __missing__(self, kind: type) -> Handler:
+        from .burn import requests as burn
+        from .live import requests as live
+
+        late = {**burn.handlers(self._relay), **live.handlers(self._folder)}
+        self.update({each: handler for each, handler in late.items() if each not in self})
+        return late[kind]
+
+
 async def _answer(folder: str, replies_fd: int, lose: Lose, own_marks: marks.Marks) -> None:
     listeners = tcp.Listeners()
     relay = Relay(folder, lose)
@@ -95,10 +109,5 @@ async def _answer(folder: str, replies_fd: int, lose: Lose, own_marks: marks.Mar
         ranks.OpenStore: relay.ask,
         ranks.RunRanks: relay.ask,
         ranks.EndRound: relay.ask,
-        burn.StartBurn: relay.ask,
-        burn.ReadBurn: relay.ask,
-        burn.EndBurn: relay.ask,
-        burn.ReadGauges: GaugeReader().read,
-        **live_requests.handlers(folder),
     }
-    await serve(handlers, replies_fd, lambda: signal.alarm(_ORPHANED_AFTER_SECONDS))
+    await serve(_Handlers(handlers, folder, relay), replies_fd, lambda: signal.alarm(_ORPHANED_AFTER_SECONDS))

@@ -1,4 +1,4 @@
-"""The agent's answers about a running job. Each module is imported late, so that a check doesn't pay for it."""
+"""The agent's answers about a running job. Each module is imported late, so that a burn-in doesn't pay."""
 
 from __future__ import annotations
 

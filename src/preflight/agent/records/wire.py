@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import MISSING, Field, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 HEARTBEAT = b"{}\n"
 HEARTBEAT_SECONDS = 1.0
@@ -30,17 +30,37 @@ else:  # only type checkers need it, and a node's Python may not have it
 class Record:
     """Whatever crosses a pipe. Each subclass is a dataclass."""
 
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
     def __init_subclass__(cls) -> None:
         # Every process makes all of these classes as it starts, so nothing is generated for each that all can share.
         own_doc, cls.__doc__ = cls.__doc__, cls.__name__
-        _CLASSES.setdefault(cls.__name__, dataclass(cls, eq=False, repr=False))
+        _CLASSES.setdefault(cls.__name__, dataclass(cls, init=False, eq=False, repr=False))
         cls.__doc__ = own_doc
+
+    def __init__(self, /, *values: object, **named: object) -> None:
+        declared = self.__dataclass_fields__
+        for name, value in zip(declared, values):
+            setattr(self, name, value)
+        for name in list(declared)[len(values) :] if len(values) < len(declared) else ():
+            setattr(self, name, named.pop(name) if name in named else _default(declared[name]))
+        if named or len(values) > len(declared):
+            raise TypeError(f"{type(self).__name__} has no place for {[*values[len(declared) :], *named]}")
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def _default(field: Field[Any]) -> object:
+    if field.default_factory is not MISSING:
+        return field.default_factory()
+    if field.default is MISSING:
+        raise TypeError(f"a record lacks its {field.name}")
+    return field.default
 
 
 class Trouble(Record):
@@ -75,4 +95,8 @@ def _tagged(record: Record) -> dict[str, object]:
 
 
 def _revived(fields: dict[str, Any]) -> object:
-    return _CLASSES[fields.pop(_TAG)](**fields) if _TAG in fields else fields
+    if _TAG not in fields:
+        return fields
+    if fields[_TAG] not in _CLASSES:
+        from . import burn, live  # noqa: F401  # the agent starts without these
+    return _CLASSES[fields.pop(_TAG)](**fields)
