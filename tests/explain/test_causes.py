@@ -1,10 +1,11 @@
 """A small log for each kind of failure, and for each way of mistaking an echo for the cause."""
 
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
 
-from preflight.explain.causes import ADVICE
+from preflight.explain.causes import ADVICE, advice_for, rests_on
 from preflight.explain.diagnose import explain_lines
 from preflight.explain.model import Cause
 
@@ -326,3 +327,9 @@ def test_every_cause_has_a_case_and_advice():
 def test_culprits_are_named_and_witnesses_are_not(log, ranks, hosts):
     explanation = explain_lines(log.splitlines())
     assert (explanation.ranks, explanation.hosts) == (ranks, hosts)
+
+
+def test_a_fix_tells_which_variant_an_explanation_rests_on():
+    for key, advice in ADVICE.items():
+        for fix in filter(None, (advice.fix, advice.gloo_fix, advice_for(key, "amd").fix)):
+            assert [other for other in ADVICE if rests_on(SimpleNamespace(fix=fix), other)] == [key]

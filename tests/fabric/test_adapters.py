@@ -55,3 +55,9 @@ def test_the_gpus_memory_is_used_or_the_report_says_why_not(stage, options, gpu_
         (port, gpu_ends, None) for port in ("mlx5_0:1", "mlx5_3:1")
     }
     assert report.nodes["n1"].facts.why_host_memory == why
+
+
+def test_beside_amd_gpus_the_hosts_memory_is_used_and_no_library_of_nvidias_is_missed(stage):
+    report, _ = timed(stage, {"n1": load("mi300x")}, smoke="auto")
+    assert {flow.gpu_ends for flow in report.measurements.rdma_flows} == {0}
+    assert report.nodes["n1"].facts.why_host_memory == "preflight can write only from NVIDIA's GPUs"

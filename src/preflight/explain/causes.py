@@ -8,7 +8,7 @@ from typing import cast
 
 from preflight.agent.records.gpu import VendorName
 from preflight.explain import causes_amd
-from preflight.explain.model import Cause, CauseBlame
+from preflight.explain.model import Cause, CauseBlame, Explanation
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,8 @@ ADVICE: dict[str, Advice] = {
         "submit it again; sinfo -R says which node is down, and why"),
     "desync": Advice("application", "the ranks disagree on a collective",
         "make every rank call the same collectives in the same order with the same shapes: look for branches on rank "
-        "or data, and uneven batch counts; TORCH_DISTRIBUTED_DEBUG=DETAIL names the call"),
+        "or data, and uneven batch counts; preflight inspect names the call while the job hangs, and afterwards "
+        "preflight explain does from its flight-recorder dumps"),
     "stalled-rank": Advice("application", "a rank never reached the collective that the others wait in",
         "see what it does meanwhile (preflight inspect): often a checkpoint, evaluation or data loading on one rank; "
         "if that is meant, raise the process group's timeout"),
@@ -226,6 +227,14 @@ def advice_for(key: str, vendor: VendorName | None) -> Advice:
     advice = ADVICE[key]
     summary, fix = _IN_OWN_WORDS.get(vendor, {}).get(key, (None, advice.fix))
     return replace(advice, summary=summary or advice.summary, fix=fix)
+
+
+def rests_on(explanation: Explanation, *keys: str) -> bool:
+    """An explanation keeps no variant, but its fix tells: each key has its own, in whichever words it was given."""
+    vendors = (None, *_IN_OWN_WORDS)
+    return any(
+        explanation.fix in (ADVICE[key].gloo_fix, advice_for(key, vendor).fix) for key in keys for vendor in vendors
+    )
 
 
 def cause_of(key: str) -> Cause:

@@ -10,6 +10,7 @@ from preflight.gate.scheduler import Census, Hold
 from preflight.gate.settings import Settings
 from preflight.gate.verdict import GateError, GateVerdict
 from preflight.job.inputs import quoted
+from preflight.job.slurm import last_words, output_of
 
 MARK = "preflight:"
 
@@ -37,10 +38,7 @@ class Slurm:
 
     def __init__(self, node: str, settings: Settings, deadline: Deadline) -> None:
         self._name, self._folder, self._deadline = node, settings.slurm_bin or "", deadline
-        # Someone who runs the gate by hand may have variables that filter what Slurm's programs print.
-        self._env = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
-        if settings.slurm_conf:
-            self._env["SLURM_CONF"] = settings.slurm_conf
+        self._conf = settings.slurm_conf
 
     def hold(self) -> Hold:
         """Every node asks in every round, so each asks the controller for its own record alone."""
@@ -83,24 +81,14 @@ class Slurm:
     def _ask(self, program: str, *arguments: str) -> str:
         seconds = min(_COMMAND_SECONDS, self._deadline.left)
         try:
-            done = subprocess.run(
-                [os.path.join(self._folder, program), *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                env=self._env,
-                timeout=seconds,
-            )
+            return output_of([os.path.join(self._folder, program), *arguments], seconds, self._conf)
         except subprocess.TimeoutExpired as error:
             if b"cannot stat file" in (error.stderr or b""):  # it would keep looking for a minute
                 raise GateError(f"{program} {_NO_CONFIGURATION}") from None
             raise GateError(f"cannot reach the Slurm controller: {program} got no answer in {seconds:.0f} s") from None
         except OSError as error:
             raise GateError(f"cannot run {program}: {error.strerror}; set slurm_bin to its folder") from None
-        if done.returncode:
-            said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-            if "configuration source" in said:
-                raise GateError(f"{program} {_NO_CONFIGURATION}")
-            raise GateError(f"{program} failed: {said or f'status {done.returncode}'}")
-        return done.stdout
+        except subprocess.CalledProcessError as error:
+            if "configuration source" in (said := last_words(error)):
+                raise GateError(f"{program} {_NO_CONFIGURATION}") from None
+            raise GateError(f"{program} failed: {said or f'status {error.returncode}'}") from None

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from preflight.job.hosts import Host, parse_hosts
 from preflight.job.inputs import UsageError, quoted
@@ -12,7 +12,7 @@ VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 SETS_VISIBLE_DEVICES = "Slurm sets it for each task, wherever it manages the GPUs"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell are steps too
 _COMMAND_SECONDS = 15
-_FILTERS = ("SACCT_", "SQUEUE_", "SLURM_TOPO_LEN")  # variables that would hide jobs, or cut lines short
+_FILTERS = ("SACCT_", "SINFO_", "SQUEUE_", "SLURM_TOPO_LEN")  # they would hide jobs or nodes, or cut lines short
 FORGOTTEN = "Invalid job id"  # the controller keeps a job for MinJobAge, five minutes by default
 
 
@@ -55,16 +55,30 @@ def only_job(job_id: str, records: list[str]) -> str:
 
 
 def ask(*command: str) -> str:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env, timeout=_COMMAND_SECONDS
-        )
+        return output_of(command, _COMMAND_SECONDS)
     except subprocess.TimeoutExpired:
         raise UsageError(f"{command[0]} got no answer in {_COMMAND_SECONDS} s") from None
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-    if done.returncode:
-        said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
-        raise UsageError(f"{command[0]} failed: {quoted(said)}")
-    return done.stdout
+    except subprocess.CalledProcessError as error:
+        raise UsageError(f"{command[0]} failed: {quoted(last_words(error))}") from None
+
+
+def output_of(command: Sequence[str], seconds: float, conf: str | None = None) -> str:
+    """Of one of Slurm's programs, whatever filters the user has set for it. Raises what `subprocess.run` does."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=env | ({"SLURM_CONF": conf} if conf else {}),
+        timeout=seconds,
+        check=True,
+    ).stdout
+
+
+def last_words(error: subprocess.CalledProcessError) -> str:
+    return str(error.stderr or error.stdout).strip().rpartition("\n")[2]

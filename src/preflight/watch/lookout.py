@@ -2,7 +2,7 @@
 
 from preflight.analysis.findings import NODE, Status
 from preflight.coordinator.inspect import Sighting
-from preflight.explain.causes import ADVICE
+from preflight.explain.causes import rests_on
 
 _LOOKS_WHILE_IT_PRINTS = 3  # one in so many times --stall: a hung job may go on printing warnings
 _SAMPLE_SECONDS = 5
@@ -51,7 +51,7 @@ def _is_a_standstill(sighting: Sighting, is_silent: bool) -> bool:
         broken = (each.hosts for each in seen.findings if each.status is Status.FAIL and each.blame is NODE)
         is_down = any(set(hosts) & set(sighting.down) for hosts in broken)
         return is_silent and is_down and seen.state in ("none", "unknown")
-    if seen.fix == ADVICE["timeout/all-idle"].fix:  # as a job's inference servers are while its trainers work
+    if rests_on(seen, "timeout/all-idle"):  # as a job's inference servers are while its trainers work
         return is_silent and not any(part.state in ("running", "busy", "slow") for part in seen.other_jobs)
-    is_paused = seen.fix == ADVICE["stalled-rank/stopped"].fix and not seen.ranks  # all of them, as by scontrol suspend
+    is_paused = rests_on(seen, "stalled-rank/stopped") and not seen.ranks  # all of them, as by scontrol suspend
     return not is_paused

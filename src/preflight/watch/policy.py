@@ -7,7 +7,7 @@ from pathlib import Path
 
 from preflight.agent.records.live import MARK, Frame
 from preflight.analysis.findings import LINK, NODE, Finding, Status, fail
-from preflight.explain.causes import ADVICE
+from preflight.explain.causes import rests_on
 from preflight.explain.model import Explanation
 from preflight.job.describe import Plan
 from preflight.job.hosts import fold
@@ -64,7 +64,7 @@ class Mishap:
     @property
     def lacks_a_rank(self) -> bool:
         """One has ended on a node that still answers, and the others wait for it."""
-        return self._is("stalled-rank/gone") and not self.lost
+        return rests_on(self.explanation, "stalled-rank/gone") and not self.lost
 
     def heed(self, logged: Explanation) -> None:
         """The output says why that rank ended."""
@@ -87,15 +87,14 @@ class Mishap:
         by_a_stop = self.exit_code - SIGNALLED in (*STOPS, *WARNINGS, signal.SIGPIPE)
         if by_a_stop and (self.returncode < 0 or not self.explanation.found_cause):
             return True
-        return self._is("stopped", "stopped/preempted")
+        return rests_on(self.explanation, "stopped", "stopped/preempted")
 
     @property
     def was_told_to_end(self) -> bool:
         """Which also happens when a node shuts down, so it is a cancellation only if all nodes are well."""
-        return self.returncode is not None and self._is("stopped/cancelled", "killed/terminated", "killed/hangup")
-
-    def _is(self, *keys: str) -> bool:
-        return self.explanation.fix in (ADVICE[key].fix for key in keys)
+        return self.returncode is not None and rests_on(
+            self.explanation, "stopped/cancelled", "killed/terminated", "killed/hangup"
+        )
 
     @property
     def why_not_again(self) -> str | None:

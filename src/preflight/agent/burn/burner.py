@@ -42,7 +42,7 @@ def _stages(plan: StartBurn, state: BurnDevice, ends: float) -> Iterator[BurnSta
     if plan.backend == "nccl":
         device = GpuCard(state.local_rank)
     else:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # Gloo's barrier would start CUDA
+        os.environ.update(rank.NO_GPUS)
         device = CpuCore(state.local_rank, len(plan.local_ranks))
     os.environ["LOCAL_RANK"] = str(state.local_rank)
     state.model, state.cpu, state.memory_bytes = device.model, device.cpu, device.memory_bytes

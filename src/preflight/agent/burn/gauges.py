@@ -31,7 +31,7 @@ Samplers = Iterator[Tuple[Gauges, Callable[[], GaugeSample]]]
 
 # The general slowdown comes last, because the others set it too.
 _SLOWDOWNS: dict[Slowdown, int] = {"power brake": 0x80, "heat": 0x60, "hardware": 0x08}
-_SM_CLOCK, _SINCE_LOAD, _LINK_REPLAYS, _LINK_RECOVERIES = 1, 0, 0, 1
+_SM_CLOCK, _LINK_REPLAYS, _LINK_RECOVERIES = 1, 0, 1
 
 
 def _slowdowns(reasons: int | None) -> list[Slowdown] | None:
@@ -47,11 +47,9 @@ def _nvidia() -> Samplers:
         return
     for index in range(pynvml.nvmlDeviceGetCount()):
         device = GpuHandle(Gpu(index))
-        if device.handle is not None and (pci := device.get("PciInfo")):
-            domain, _, rest = pci.busId.upper().partition(":")
+        if device.handle is not None and (bus_id := device.bus_id()):
             links = [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if device.get("NvLinkState", link)]
-            gauges = Gauges(f"{int(domain, 16):04X}:{rest}", device.get("Serial"))
-            yield gauges, functools.partial(_sample_nvidia, device, links)
+            yield Gauges(bus_id, device.get("Serial")), functools.partial(_sample_nvidia, device, links)
 
 
 def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
@@ -59,9 +57,8 @@ def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
         counts = [device.get("NvLinkErrorCounter", link, counter) for link in links]
         return sum(counts) if counts and None not in counts else None
 
-    reasons, milliwatts = device.get("CurrentClocksEventReasons"), device.get("PowerUsage")
-    if reasons is None:
-        reasons = device.get("CurrentClocksThrottleReasons")  # its name before driver 535
+    reasons, milliwatts = device.clock_reasons(), device.get("PowerUsage")
+    corrected, uncorrectable = device.ecc_errors()
     return GaugeSample(
         {
             "celsius": device.get("Temperature", 0),
@@ -70,8 +67,8 @@ def _sample_nvidia(device: GpuHandle, links: list[int]) -> GaugeSample:
         },
         _slowdowns(reasons),
         {
-            "corrected memory errors": device.get("TotalEccErrors", 0, _SINCE_LOAD),
-            "uncorrectable memory errors": device.get("TotalEccErrors", 1, _SINCE_LOAD),
+            "corrected memory errors": corrected,
+            "uncorrectable memory errors": uncorrectable,
             "PCIe replays": device.get("PcieReplayCounter"),
             "link replays": of_links(_LINK_REPLAYS),
             "link recoveries": of_links(_LINK_RECOVERIES),

@@ -2,11 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Protocol, Sequence
 
 from ..records.live import Call, Trail
 
 _KEPT_CALLS = 16
+
+
+class RecorderEntry(Protocol):
+    """By torch's own names."""
+
+    process_group: tuple[str, Any]
+    collective_seq_id: int
+    profiling_name: str
+    time_created_ns: int
+    state: str
+    retired: bool
+    is_p2p: bool
+    p2p_seq_id: int
+
+
+def call_of(entry: RecorderEntry, number: int, elements: int = 0) -> Call:
+    backend, _, operation = entry.profiling_name.partition(":")
+    return Call(
+        entry.process_group[0],
+        entry.collective_seq_id,
+        operation,
+        elements,
+        entry.time_created_ns / 1e9,
+        entry.retired if backend == "gloo" else entry.state == "completed",  # NCCL retires what has timed out too
+        entry.p2p_seq_id if entry.is_p2p else None,
+        number,
+    )
 
 
 def trail_of(calls: Sequence[Call]) -> Trail:

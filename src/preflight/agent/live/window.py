@@ -10,12 +10,13 @@ import struct
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 from typing import Any
 
 from ..probes import sysfs
-from ..records.live import Call, Frame, Recorder, Stack
+from ..records.live import Frame, Recorder, Stack
 from .spy import NoStacks, commonest
-from .trail import trail_of
+from .trail import call_of, trail_of
 
 ADDRESS = "\0preflight-rank-{pid}"
 _CREDENTIALS = struct.Struct("iII")
@@ -74,27 +75,15 @@ class AskedStacks:
 
 
 def ask_recorder(pid: int, watched_seconds: float) -> Recorder | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, IndexError):  # no answer, or another format
-        entries = sorted(json.loads(_ask(pid, b"calls")), key=lambda entry: entry["time_created_ns"])
-        calls, now = [_call(entry) for entry in entries], time.time()
+    with contextlib.suppress(OSError, ValueError, AttributeError, IndexError):  # no answer, or another format
+        entries = [SimpleNamespace(**entry) for entry in json.loads(_ask(pid, b"calls"))]
+        entries.sort(key=lambda entry: entry.time_created_ns)
+        calls = [call_of(each, each.record_id + 1, sum(map(math.prod, each.input_sizes))) for each in entries]
+        now = time.time()
         made = sum(call.created > now - watched_seconds for call in calls)
         idle = round(max(0.0, now - calls[-1].created), 1)
-        return Recorder(made, idle, entries[-1]["timeout_ms"] / 1000, trail_of(calls))
+        return Recorder(made, idle, entries[-1].timeout_ms / 1000, trail_of(calls))
     return None
-
-
-def _call(entry: dict[str, Any]) -> Call:
-    backend, _, operation = entry["profiling_name"].partition(":")
-    return Call(
-        group=entry["process_group"][0],
-        sequence=entry["collective_seq_id"],
-        operation=operation,
-        elements=sum(map(math.prod, entry["input_sizes"])),
-        created=entry["time_created_ns"] / 1e9,
-        finished=entry["retired"] if backend == "gloo" else entry["state"] == "completed",
-        pair_sequence=entry["p2p_seq_id"] if entry["is_p2p"] else None,
-        number=entry["record_id"] + 1,
-    )
 
 
 def save_dump(pid: int, folder: str) -> bool:

@@ -28,13 +28,18 @@ def identity() -> str:
     return printable("/".join(part or "" for part in parts))
 
 
+def has_own_users() -> bool:
+    """Whether we are in a user namespace other than the host's."""
+    users = sysfs.text("/proc/self/uid_map")
+    return users is not None and users.split() != _EVERY_USER
+
+
 def _in_container() -> bool:
     """Runtimes that need no root, as enroot and Charliecloud, may leave no sign but their user namespace."""
-    users = sysfs.text("/proc/self/uid_map")
     # sshd, sudo and cron start with a fresh environment, but the container's first process keeps its own.
     first = {entry.partition("=")[0] for entry in (sysfs.text("/proc/1/environ") or "").split("\0")}
     return (
-        (users is not None and users.split() != _EVERY_USER)
+        has_own_users()
         or any(map(os.path.exists, _CONTAINER_FILES))
         or any(name in os.environ or name in first for name in _CONTAINER_VARIABLES)
     )

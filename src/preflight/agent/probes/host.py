@@ -10,9 +10,9 @@ from typing import Iterator
 from .. import cgroup
 from ..records.node import HostResources, Limit, PathState, Space
 from . import probe, sysfs
+from .context import has_own_users
 
 _CAP_IPC_LOCK = 1 << 14
-_INITIAL_UID_MAP = ["0", "0", "4294967295"]
 
 
 @probe("host")
@@ -64,8 +64,7 @@ def _limit(which: int) -> Limit:
 def _may_lock_any() -> bool:
     """The capability counts only in the initial user namespace, so not in a rootless container."""
     capabilities = int(sysfs.fields("/proc/self/status").get("CapEff", "0"), 16)
-    uid_map = sysfs.text("/proc/self/uid_map")
-    return bool(capabilities & _CAP_IPC_LOCK) and (uid_map is None or uid_map.split() == _INITIAL_UID_MAP)
+    return bool(capabilities & _CAP_IPC_LOCK) and not has_own_users()
 
 
 def _space(path: str) -> Space | None:

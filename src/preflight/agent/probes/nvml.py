@@ -87,6 +87,21 @@ class GpuHandle:
         struct = _attempt({}, struct_type)
         return struct if struct and self.get(name, ctypes.byref(struct)) is not None else None
 
+    def bus_id(self) -> str | None:
+        """With the kernel's four digits for the domain, where NVML has eight."""
+        if not (pci := self.get("PciInfo")):
+            return None
+        domain, _, rest = pci.busId.upper().partition(":")
+        return f"{int(domain, 16):04X}:{rest}"
+
+    def clock_reasons(self) -> int | None:
+        reasons: int | None = self.get("CurrentClocksEventReasons")
+        return self.get("CurrentClocksThrottleReasons") if reasons is None else reasons  # its name before driver 535
+
+    def ecc_errors(self) -> tuple[int | None, int | None]:
+        """The corrected ones, and the others."""
+        return self.get("TotalEccErrors", 0, _SINCE_LOAD), self.get("TotalEccErrors", 1, _SINCE_LOAD)
+
 
 def _read_gpu(device: GpuHandle) -> Gpu:
     gpu = device.gpu
@@ -94,9 +109,7 @@ def _read_gpu(device: GpuHandle) -> Gpu:
         return gpu
     gpu.uuid = device.get("UUID")
     gpu.name = device.get("Name")
-    if pci := device.get("PciInfo"):
-        domain, _, rest = pci.busId.upper().partition(":")
-        gpu.bus_id = f"{int(domain, 16):04X}:{rest}"
+    gpu.bus_id = device.bus_id()
     if memory := device.get("MemoryInfo"):
         gpu.memory_bytes, gpu.memory_used_bytes = memory.total, memory.used
     if (numa_node := device.get("NumaNodeId")) is not None and numa_node >= 0:
@@ -110,21 +123,16 @@ def _read_gpu(device: GpuHandle) -> Gpu:
         slots = range(device.get("MaxMigDeviceCount") or 0)
         handles = filter(None, (device.get("MigDeviceHandleByIndex", slot) for slot in slots))
         gpu.mig_uuids = list(filter(None, (_attempt({}, "nvmlDeviceGetUUID", handle) for handle in handles)))
-    reasons = _clock_reasons(device)
+    reasons = device.clock_reasons()
     _read_use(device)
     _read_memory_health(device)
     _read_links(device)
     _read_fabric(device)
     gpu.recovery_action = device.field(_RECOVERY_ACTION)
     # A hardware slowdown also shows for a moment while the clocks change, so it must be seen twice.
-    gpu.clock_reasons = reasons and reasons & (_clock_reasons(device) or 0)
+    gpu.clock_reasons = reasons and reasons & (device.clock_reasons() or 0)
     gpu.celsius = device.get("Temperature", 0)
     return gpu
-
-
-def _clock_reasons(device: GpuHandle) -> int | None:
-    reasons: int | None = device.get("CurrentClocksEventReasons")
-    return device.get("CurrentClocksThrottleReasons") if reasons is None else reasons  # its name before driver 535
 
 
 def _flag(answer: int | None) -> bool | None:
@@ -144,7 +152,7 @@ def _read_memory_health(device: GpuHandle) -> None:
     gpu = device.gpu
     if mode := device.get("EccMode"):
         gpu.ecc_enabled = bool(mode[0])
-    gpu.ecc_corrected, gpu.ecc_uncorrected = (device.get("TotalEccErrors", kind, _SINCE_LOAD) for kind in (0, 1))
+    gpu.ecc_corrected, gpu.ecc_uncorrected = device.ecc_errors()
     if rows := device.get("RemappedRows"):
         gpu.remap_pending, gpu.remap_failed = bool(rows[2]), bool(rows[3])
     elif (pending := device.get("RetiredPagesPendingStatus")) is not None:

@@ -16,6 +16,7 @@ from ..records.wire import Trouble, printable
 from .workload import Workload, WrongResult, matrix_product
 
 TORCH_TIMEOUT = timedelta(hours=1)  # ours come first, and unlike torch's they can't be overrun
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}  # or Gloo's barrier would start CUDA
 # With these on, a call returns only with its result, and a hung transfer would look like a slow start-up.
 _NO_BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", "CUDA_LAUNCH_BLOCKING"}
 
@@ -111,7 +112,7 @@ def _environment(plan: RunRanks, state: Rank) -> dict[str, str]:
     if plan.backend == "nccl":
         env.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE="")
     else:
-        env.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")  # Gloo's barrier would start CUDA
+        env.update(NO_GPUS)
     if plan.gloo_interface:
         env["GLOO_SOCKET_IFNAME"] = interface_named(plan.gloo_interface)
     if plan.switch and plan.switch in SWITCHES:

@@ -22,8 +22,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from preflight.agent.children import Child
-from preflight.agent.live.trail import trail_of
-from preflight.agent.records.live import Call, Frame, Trail
+from preflight.agent.live.trail import call_of, trail_of
+from preflight.agent.records.live import Frame, Trail
 from preflight.agent.records.wire import Record
 from preflight.explain.model import Unread
 from preflight.job.inputs import UsageError
@@ -143,7 +143,7 @@ def _load_each(paths: list[Path]) -> Iterator[Dump]:
         groups = {name: group.ranks for name, group in content.pg_config.items() if name not in listed}
         members = {name: _ranks(text) for name, text in groups.items() if text != "[]"}
         listed.update(members)
-        trail = trail_of([_call(entry, number) for number, entry in enumerate(content.entries, 1)])
+        trail = trail_of([call_of(entry, number) for number, entry in enumerate(content.entries, 1)])
         for call in trail.recent:
             call.elements = min(sum(map(math.prod, content.entries[call.number - 1].input_sizes)), 1 << 62)
         last = content.entries[trail.recent[-1].number - 1] if trail.recent else None
@@ -168,17 +168,3 @@ def _load(path: Path) -> _File:
 
 def _ranks(text: str) -> list[int]:
     return msgspec.json.decode(text, type=list[Annotated[int, Meta(ge=0, le=_MAX_RANK)]])
-
-
-def _call(entry: _Entry, number: int) -> Call:
-    backend, _, operation = entry.profiling_name.partition(":")
-    return Call(
-        entry.process_group[0],
-        entry.collective_seq_id,
-        operation,
-        0,
-        entry.time_created_ns / 1e9,
-        entry.retired if backend == "gloo" else entry.state == "completed",  # NCCL retires what has timed out too
-        entry.p2p_seq_id if entry.is_p2p else None,
-        number,
-    )
