@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import preflight
 from preflight.agent.ranks.exact import bits_of, known_product, mistake_in
 from preflight.agent.records.burn import Series
-from preflight.cli.commands import app
+from preflight.cli.commands import app_with
 from preflight.job.burn import seconds_of
 from preflight.job.profile_files import load_profile
 from tests.burn.scenes import burnt
@@ -76,7 +76,9 @@ def test_wrong_options_are_refused(options, said):
 def test_a_config_file_gives_the_duration_and_its_limits_for_a_check_give_way(tmp_path):
     (tmp_path / "config.toml").write_text('duration = "2h"\ntimeout = 60\npassive = true\nvia = "false"')
     for command in ("burn-in", "check"):
-        CliRunner().invoke(app, [command, "--config", f"{tmp_path}/config.toml", "-o", f"{tmp_path}/{command}.json"])
+        CliRunner().invoke(
+            app_with(), [command, "--config", f"{tmp_path}/config.toml", "-o", f"{tmp_path}/{command}.json"]
+        )
     jobs = (preflight.load_report(tmp_path / f"{command}.json").job for command in ("burn-in", "check"))
     assert [(job.burn_seconds, job.timeout, job.passive) for job in jobs] == [(7200, None, False), (None, 60, True)]
 
@@ -90,7 +92,7 @@ def test_a_profile_is_learnt_from_the_nodes_that_passed_and_catches_a_lone_slow_
     slow_down(scene.last)
     scene.nodes["n4"].nvml.gpus[0].pcie_width = 8
     path.write_text(scene.report().to_json())
-    done = CliRunner().invoke(app, ["learn", str(path)])
+    done = CliRunner().invoke(app_with(), ["learn", str(path)])
     assert (done.exit_code, "leaving out n[4-5]" in done.stderr) == (0, True), done.output
     (tmp_path / "site.toml").write_text(done.stdout)
     lone.job.profile = load_profile(str(tmp_path / "site.toml"))
@@ -102,5 +104,5 @@ def test_a_profile_is_learnt_from_the_nodes_that_passed_and_catches_a_lone_slow_
 
     scene.measurements.burn.finished = False
     path.write_text(scene.report().to_json())
-    done = CliRunner().invoke(app, ["learn", str(path)])
+    done = CliRunner().invoke(app_with(), ["learn", str(path)])
     assert (done.exit_code, done.stdout, "only 0 of 5 nodes" in done.stderr) == (1, "", True)

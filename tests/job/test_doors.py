@@ -6,12 +6,12 @@ import pytest
 import typer
 
 import preflight
-from preflight.cli.commands import app
+from preflight.cli.commands import app_with
 from preflight.job.options import Options
 
 
 def test_both_doors_have_every_option():
-    flags = {parameter.name for parameter in typer.main.get_command(app).commands["check"].params}
+    flags = {parameter.name for parameter in typer.main.get_command(app_with()).commands["check"].params}
     arguments = inspect.signature(preflight.check).parameters
     assert set(arguments) == set(Options.__struct_fields__) - {"configured"} <= flags
     for name, argument in arguments.items():
