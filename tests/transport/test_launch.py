@@ -26,7 +26,8 @@ def facts(result, host="n1"):
 def test_a_bare_python_is_enough(lab, which):
     python = hardware.tool(f"python-{which}/bin/python")
     node = NodeSpec(nvml=hardware.gpus(2), sys=hardware.adapter("mlx5_0"), verbs="mlx5_0")
-    result = lab(3, node).check("n[1-3]", "--python", python, "--smoke", "off", "--skip", "rdma.link")
+    no_traffic = "--skip", "rdma.link", "--skip", "rdma.bandwidth"  # the stand-in adapter has no queue pairs
+    result = lab(3, node).check("n[1-3]", "--python", python, "--smoke", "off", *no_traffic)
     assert facts(result)["troubles"] == {}
     assert facts(result)["context"]["python_version"].startswith("3.8.") == (which == "oldest")
     assert result.findings("net.route", "pass")
