@@ -28,7 +28,7 @@ EXAMPLES = {
     "history": "gpu07 --history history.db",
     "learn": "'gpu[01-04]' > site.toml",
     "gate": "slurm-health --dry-run",
-    "checks": "net.ifname",
+    "checks": "rdma",
 }
 # Those that read the config file, with the keys that each ignores. `learn` may be writing that very profile.
 _CONFIGURED = {"check": [], "run": [], "burn-in": [], "inspect": [], "history": [], "learn": ["profile"]}

@@ -39,7 +39,7 @@ class Kept:
         return bytes(self._head), self._dropped_lines, b"".join(self._tail)
 
 
-class Stream(threading.Thread):
+class Carrier(threading.Thread):
     def __init__(self, source: int, sink: int, kept: Kept, lock: threading.Lock) -> None:
         super().__init__()
         self._source, self._sink, self._kept, self._lock = source, sink, kept, lock
@@ -96,7 +96,7 @@ def _wait_for(descriptor: int, event: int, milliseconds: int | None = None) -> b
 
 def main(control: str, *pairs: str) -> None:
     kept, lock = Kept(), threading.Lock()
-    streams = [Stream(int(source), int(sink), kept, lock) for source, _, sink in (p.partition(":") for p in pairs)]
+    streams = [Carrier(int(source), int(sink), kept, lock) for source, _, sink in (p.partition(":") for p in pairs)]
     for stream in streams:
         stream.start()
 
