@@ -10,6 +10,7 @@ import pytest
 from tests.lab import hardware
 from tests.lab.cluster import PREFLIGHT, NodeSpec, ip
 from tests.lab.slurm import Slurm
+from tests.printed import problems
 
 TRAIN = """
 import os, torch, torch.distributed as dist
@@ -117,10 +118,15 @@ def test_one_bad_peer_stops_all_and_an_absent_one_is_named(training_lab):
     cluster = training_lab(2, ONE_GPU, sshd=False, n2=NodeSpec(nvml=hardware.gpus(1, **{"0.RemappedRows": "0 1 1 0"})))
     quick = (*RUN, "--smoke", "off")
     for done in finish(*(start(cluster, f"n{rank + 1}", *quick, *torchrun(rank)) for rank in (0, 1))):
-        assert (done.returncode, done.stdout, "gpu.remap  n2" in done.stderr) == (125, "", True), done
+        assert (done.returncode, done.stdout, ("n2", "node", "gpu.remap") in problems(done.stderr)) == (
+            125,
+            "",
+            True,
+        ), done
     for rank, missing in ((0, "rank[1-2]"), (1, "rank0")):
         (done,) = finish(start(cluster, "n1", *quick, "--peer-timeout", 1, *torchrun(rank, nodes=3)))
-        assert (done.returncode, f"node.reachable  {missing}" in done.stderr) == (125, True), done
+        named = [hosts for hosts, _, check in problems(done.stderr) if check == "node.reachable"]
+        assert (done.returncode, missing in named) == (125, True), done
 
 
 def test_an_elastic_job_needs_only_its_minimum(training_lab):

@@ -12,6 +12,7 @@ from preflight.history import store as history
 from tests.cli.test_usage import preflight
 from tests.lab import hardware
 from tests.lab.cluster import PREFLIGHT, NodeSpec
+from tests.printed import problems
 from tests.report.scenes import large, need, remap, report_at
 
 CRON = Path(__file__).parents[2] / "launcher/cron"
@@ -42,7 +43,7 @@ def test_the_crontab_line_speaks_only_of_changes_and_the_node_exporter_serves_it
 
     assert mail() == ""
     assert mail(**{"0.MemoryInfo": f"{80 << 30} 0 {80 << 30}"}) == ""  # a job has started
-    assert mail(**REMAP_PENDING).startswith("✗ new: gpu.remap  n2")
+    assert problems(mail(**REMAP_PENDING)) == [("new on n2", "node", "gpu.remap")]
     assert mail(**REMAP_PENDING) == ""
 
     served = cluster.sh(f"""
@@ -54,7 +55,7 @@ def test_the_crontab_line_speaks_only_of_changes_and_the_node_exporter_serves_it
     assert "node_textfile_scrape_error 0" in served
     assert 'preflight_problem{blame="node",check="gpu.remap",host="n2",status="fail"} 1' in served
 
-    assert mail().startswith("✓ recovered: gpu.remap  n2")
+    assert mail().startswith("✓ recovered on n2, was: GPU")
     past = json.loads(preflight("history", "n2", "--history", "history.db", "--format", "json", cwd=folder).stdout)
     assert [(each["verdict"], each["runs"]) for each in past["verdicts"]] == [("pass", 2), ("fail", 2), ("pass", 1)]
 
@@ -72,7 +73,7 @@ def test_the_systemd_units_are_valid_and_their_command_works(lab):
     command = "env", "-C", service["WorkingDirectory"], service["Environment"], *shlex.split(service["ExecStart"])
     done = cluster.run(*command)
     assert (done.returncode, done.stderr) == (int(service["SuccessExitStatus"]), "")
-    assert done.stdout.startswith("✗ new: gpu.remap  n1")
+    assert done.stdout.startswith("✗ new on n1: GPU")
 
 
 def test_a_full_disk_is_told_and_costs_neither_the_old_files_nor_the_news(lab):
@@ -92,10 +93,10 @@ def test_a_full_disk_is_told_and_costs_neither_the_old_files_nor_the_news(lab):
         f"preflight: cannot write {names[0]}: database or disk is full",
         *(f"preflight: cannot write {name}: No space left on device" for name in names[1:]),
     ]
-    assert "✗ gpu.remap" in faulty.stdout
+    assert "check: gpu.remap" in faulty.stdout
     assert cluster.sh("ls -A disk; sha256sum disk/*") == before
     cluster.sh("rm disk/filler")
-    assert cluster.run(PREFLIGHT, "show", "new.json", *options).stdout.startswith("✗ new: gpu.remap")
+    assert cluster.run(PREFLIGHT, "show", "new.json", *options).stdout.startswith("✗ new on n")
 
 
 @pytest.mark.parametrize("harm", ["truncate -s 5000 h", "echo notes > h", "mount -o remount,ro ."])
@@ -115,7 +116,7 @@ def test_quiet_without_a_history_prints_only_trouble(capsys):
     assert capsys.readouterr().out == ""
     OutputOptions(quiet=True).deliver(report_at(0, remap), stderr=True)
     printed = capsys.readouterr()
-    assert (printed.out, "✗ gpu.remap" in printed.err) == ("", True)
+    assert (printed.out, "check: gpu.remap" in printed.err) == ("", True)
 
 
 def test_a_run_that_checked_nothing_is_never_quiet(capsys, tmp_path):

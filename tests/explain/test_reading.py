@@ -48,13 +48,13 @@ def test_a_folder_of_ranks_gives_the_table(tmp_path):
     code, out, _ = explain("logs", cwd=tmp_path)
     assert code == 0
     assert ["0-2", "50", "ALLREDUCE"] in [line.split() for line in out.splitlines()]
-    assert "ranks: 3\n" in out and "logs/rank3.log:1:" in out
+    assert "culprit: rank 3\n" in out and "logs/rank3.log:1:" in out
     assert "\x1b" not in out
 
 
 def test_no_cause_exits_3_and_says_what_to_turn_on(tmp_path):
     code, out, _ = explain("-", cwd=tmp_path, stdin=b"RuntimeError: NCCL error: unhandled system error")
-    assert (code, out.split()[0]) == (3, "unknown")
+    assert (code, out.split()[0]) == (3, "UNKNOWN")
     assert "NCCL_DEBUG=INFO" in out
 
 
@@ -82,8 +82,8 @@ def test_a_file_that_is_not_text_is_never_no_failure(tmp_path):
     (tmp_path / "job.log").write_text("step 1\n")
     (tmp_path / "job.log.lz4").write_bytes(random.Random(1).randbytes(5000))
     code, out, _ = explain(".", cwd=tmp_path)
-    assert (code, out.split()[0]) == (3, "unknown")
-    assert "unread: job.log.lz4: it is not text" in out
+    assert (code, out.split()[0]) == (3, "UNKNOWN")
+    assert "not read: job.log.lz4: it is not text" in out
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 
 from tests.facts import hold_to_declarations
 from tests.lab.cluster import PREFLIGHT, Result, ip
+from tests.printed import problems
 
 JOB = Path(__file__).with_name("job.py")
 PAIR = "WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=29500"
@@ -51,7 +52,7 @@ def trained(result):
 
 def assert_stopped(result, check, ranks=2):
     assert (trained(result), re.findall(r"^exit (\d+)", result.out, re.M)) == ([], ["125"] * ranks), result
-    assert re.findall(r"^✗ (\S+)", result.err, re.M) == [check], result
+    assert [failed for _, _, failed in problems(result.err)] == [check], result
     assert result.err.count("FAIL  ") == 1, result
 
 
@@ -171,7 +172,7 @@ def test_a_restarted_elastic_job_is_checked_again_and_told_once(pair):
     result = launch(pair, rank(pair, "n1", "CRASH_ONCE=1", torchrun), options=["--history", "runs.db"])
     assert (trained(result), result.err.count("seen from inside")) in [([0, 0], 1), ([0, 0], 2)], result
     broken = launch(pair, rank(pair, "n1", "CRASH_ONCE=1 GLOO_SOCKET_IFNAME=ib7", torchrun))
-    assert (trained(broken), broken.err.count("✗ net.gloo")) == ([], 1), broken
+    assert (trained(broken), [check for _, _, check in problems(broken.err)].count("net.gloo")) == ([], 1), broken
 
 
 def test_a_failure_from_outside_waits_for_a_script_that_sets_the_variable(pair):

@@ -41,8 +41,8 @@ def test_torchrun_two_jobs_and_the_text(lab):
     lines = done.stdout.splitlines()
     assert done.returncode == 1 and lines[0].startswith("STUCK  rank 1 on n2 is asleep, and the others have waited")
     assert "job: train.py of root, 2 ranks on n[1-2]" in lines
-    assert f"at: {stuck.script}:{line_of('asleep')} in misbehave" in lines
-    assert "node: the passive checks find nothing wrong with n2" in lines
+    assert f"    at: {stuck.script}:{line_of('asleep')} in misbehave" in lines
+    assert "    node: the passive checks find nothing wrong with n2" in lines
     assert lines[-1].startswith("another job: train.py of root on n2 is running")
 
 

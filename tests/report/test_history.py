@@ -1,5 +1,6 @@
 import contextlib
 import random
+import re
 import signal
 import sqlite3
 import subprocess
@@ -33,8 +34,8 @@ def recorded(path, *runs, **options):
 def test_it_says_when_a_node_went_bad_and_who_keeps_failing(tmp_path):
     past = recorded(tmp_path / "h", [], [remap], [], [remap], [remap, lost], [down])
     shown = history_text.render_cluster(past, 20).plain
-    assert "✗ gpu.remap  n4  since 2025-03-01 03:00 UTC, last seen 2025-03-01 03:00 UTC" in shown
-    assert "✗ gpu.remap  n4  2025-03-01 01:00 UTC to 2025-03-01 02:00 UTC" in shown
+    assert "\n    since 2025-03-01 03:00 UTC, last seen 2025-03-01 03:00 UTC; check: gpu.remap" in shown
+    assert re.search(r"✗ n4: GPU .*\n    2025-03-01 01:00 UTC to 2025-03-01 02:00 UTC; check: gpu.remap", shown)
     assert "n4  went bad 2 times" in shown
     assert "and 2 more" in history_text.render_cluster(past, 1).plain
 

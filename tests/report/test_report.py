@@ -11,6 +11,7 @@ from preflight.job.inputs import UsageError
 from preflight.render import text
 from preflight.report.model import load_report
 from tests.facts import Scene
+from tests.printed import problems
 
 
 def test_the_generated_documents_are_current():
@@ -59,7 +60,7 @@ def test_exit_codes():
 def test_a_shared_fault_is_told_once():
     shown = text.render(Scene(12, nproc_per_node=5).report()).plain
     assert shown.count("✗") == 1
-    assert "✗ gpu.ranks  n[1-12]" in shown
+    assert problems(shown) == [("n[1-12]", "job", "gpu.ranks")]
 
 
 def test_a_nodes_text_cannot_drive_the_terminal():

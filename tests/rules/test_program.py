@@ -14,6 +14,7 @@ from preflight.job.options import Options
 from preflight.job.understood import Program, Understood
 from tests.facts import Scene
 from tests.lab.cluster import PREFLIGHT
+from tests.printed import problems
 
 LEAVES_A_TRACE = "open('ran', 'w')\n"
 FILES = {
@@ -93,5 +94,5 @@ def test_a_module_that_one_real_node_lacks_stops_the_job(lab):
     assert cluster.run_on("n1", "touch", "/dev/shm/mine.py").returncode == 0
     (cluster.folder / "preflight.toml").write_text('only = "launch"\nenv.PYTHONPATH = "/dev/shm"')
     done = cluster.run(PREFLIGHT, "run", "n[1-2]", "--", "python", "-m", "mine")
-    assert (done.returncode, "launch.program  n2  [job]" in done.stderr) == (125, True), done
+    assert (done.returncode, ("n2", "job", "launch.program") in problems(done.stderr)) == (125, True), done
     assert "bin/python finds no module mine" in done.stderr

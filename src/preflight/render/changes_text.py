@@ -1,7 +1,7 @@
 """Changes for a terminal or for cron's mail."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from rich.text import Text
@@ -10,12 +10,10 @@ from preflight.analysis.findings import Status
 from preflight.job.hosts import fold
 from preflight.render import text
 from preflight.render.escaping import printable
-from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs
+from preflight.render.terminal import INDENT, ending, heading, moment, paragraphs, spelled_checks
 from preflight.report.model import Report
 from preflight.report.timeline import Change, ChangeKind, Diff, Place
-from preflight.units import count
 
-_CHECKS_SPELLED = 4
 # The title of each kind, and the look of those that aren't a problem of this run.
 _KINDS: dict[ChangeKind, tuple[str, Status | None]] = {
     "new": ("new", None),
@@ -31,12 +29,6 @@ def where(places: Iterable[Place]) -> str:
     ends = [place.hosts for place in places]
     links = dict.fromkeys(" <-> ".join(hosts) for hosts in ends if len(hosts) == 2)
     return printable(", ".join(filter(None, [fold({hosts[0] for hosts in ends if len(hosts) == 1}), *links])))
-
-
-def spelled_checks(checks: Iterable[str]) -> str:
-    names = list(dict.fromkeys(checks))
-    many = len(names) > _CHECKS_SPELLED
-    return printable(f"{names[0]} and {count(len(names) - 1, 'more check')}" if many else ", ".join(names))
 
 
 def render_news(changes: list[Change], report: Report) -> Text:
@@ -70,13 +62,16 @@ def _told(changes: list[Change]) -> Iterator[list[Text]]:
         same[change.kind, fault.status, change.place.blame, tuple(fault.summaries), fault.fix].append(change.place)
     for (kind, status, blame, summaries, fix), places in same.items():
         title, look = _KINDS[kind]
-        mark, colour = LOOKS[look or status]
-        heading = (f"{mark} {title}: {spelled_checks(place.check for place in places)}", f"bold {colour}")
-        lines = [Text.assemble(heading, "  ", (where(places), "bold"), (f"  [{blame.value}]" if blame else "", "dim"))]
-        lines += [Text(INDENT + "was: " * bool(look) + printable(summary)) for summary in summaries]
-        if fix and not look:
-            lines.append(Text.assemble(INDENT, ("fix: ", "bold"), printable(fix)))
-        yield lines
+        checks = f"check: {spelled_checks(place.check for place in places)}"
+        yield [
+            *fault_lines(look or status, f"{title} on {where(places)}{', was' if look else ''}", summaries),
+            *ending(blame.value if blame else None, checks, None if look else fix),
+        ]
+
+
+def fault_lines(status: Status, title: str, summaries: Sequence[str]) -> list[Text]:
+    first, *others = summaries
+    return [heading(status, title, first), *(Text(INDENT + printable(other)) for other in others)]
 
 
 def _gravest_first(change: Change) -> tuple[int, int]:

@@ -4,42 +4,68 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from preflight.explain.model import Evidence, Explanation, Waiters
+from preflight.analysis.findings import Status
+from preflight.explain.causes import ADVICE
+from preflight.explain.model import Cause, Evidence, Explanation, Waiters
 from preflight.job.hosts import fold, fold_numbers
+from preflight.job.seating import ranks_named
 from preflight.render.escaping import printable
-from preflight.render.terminal import INDENT, aligned, labelled, paragraphs
+from preflight.render.paths import from_here
+from preflight.render.terminal import INDENT, aligned, details, ending, heading, paragraphs, verdict_line
 
 _MAX_ROWS = 12
 
 
 def render(explanation: Explanation) -> Text:
-    return paragraphs(_blocks(explanation))
-
-
-def _blocks(explanation: Explanation) -> Iterator[list[Text]]:
-    found = explanation.found_cause
-    title = (explanation.cause, "bold red" if found else "bold magenta")
-    blame = f"  [{explanation.blame}, {explanation.confidence}]" if found else ""
-    yield [
-        Text.assemble(title, "  ", printable(explanation.summary), (blame, "dim")),
-        *labelled(ranks=fold_numbers(explanation.ranks), hosts=fold(explanation.hosts)),
+    if explanation.found_cause:
+        status, said = Status.FAIL, f"{'the' if explanation.confidence == 'certain' else 'a likely'} cause was found"
+    else:
+        status, said = Status.UNKNOWN, f"no {'failure' if explanation.cause == 'none' else 'cause'} was found"
+    problem = [
+        heading(status, "", explanation.summary),
+        *_table(explanation.collectives),
+        *_quotes(explanation.evidence),
+        *details({"culprit": culprit(explanation)}),
+        *cause_and_fix(explanation),
     ]
-    yield list(_table(explanation.collectives))
-    yield _quotes(explanation.evidence)
-    if explanation.survived:
-        yield [Text("the job went on after:", "bold"), *_quotes(explanation.survived)]
-    unread = [f"{each.file}: {each.reason}" for each in explanation.unread[:_MAX_ROWS]]
-    yield [line for each in unread for line in labelled(unread=each)]
-    checks = ",".join(explanation.checks)
-    yield labelled(fix=explanation.fix, also=", ".join(explanation.also), checks=checks)
+    survived = [heading(Status.WARN, "", "the job went on after these errors"), *_quotes(explanation.survived)]
+    notes = [f"not read: {from_here(each.file)}: {each.reason}" for each in explanation.unread[:_MAX_ROWS]]
+    if explanation.also:
+        notes.append(f"also seen: {'; '.join(map(_in_words, explanation.also))}")
+    if explanation.checks:
+        notes.append(f"checks that look for this before a job: {','.join(explanation.checks)}")
+    return paragraphs(
+        [
+            [verdict_line(status.value, status, said)],
+            problem,
+            survived if explanation.survived else [],
+            [Text(printable(note)) for note in notes],
+        ]
+    )
 
 
-def _quotes(quotes: list[Evidence]) -> list[Text]:
-    places = (f"{quote.file}:{quote.line}" if quote.line else quote.file for quote in quotes)
-    return [
-        Text.assemble((printable(f"{INDENT}{place}: "), "dim"), printable(quote.text))
-        for place, quote in zip(places, quotes, strict=True)
-    ]
+def culprit(explanation: Explanation) -> str:
+    return " on ".join(
+        filter(None, [ranks_named(explanation.ranks) if explanation.ranks else "", fold(explanation.hosts)])
+    )
+
+
+def cause_and_fix(explanation: Explanation) -> list[Text]:
+    if not explanation.found_cause:
+        return details({"fix": explanation.fix})
+    doubt = " (likely)" if explanation.confidence == "likely" else ""
+    return ending(explanation.blame + doubt, f"cause: {explanation.cause}", explanation.fix)
+
+
+def _in_words(cause: Cause) -> str:
+    return f"{ADVICE[cause].summary} ({cause})"
+
+
+def _quotes(quotes: list[Evidence]) -> Iterator[Text]:
+    for quote in quotes:
+        place = "standard input" if quote.file == "-" else from_here(quote.file)
+        place += f":{quote.line}" if quote.line else ""
+        yield Text.assemble((printable(f"{INDENT}{place}: "), "dim"), printable(quote.text))
 
 
 def _table(collectives: list[Waiters]) -> Iterator[Text]:

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from preflight.analysis.findings import Blame, Status
 from preflight.job.hosts import fold
-from preflight.render.changes_text import spelled_checks, where
+from preflight.render.changes_text import fault_lines, where
 from preflight.render.escaping import printable
-from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs
+from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs, spelled_checks, verdict_line
 from preflight.report.timeline import Episode, History, Incident
 from preflight.units import count
 
@@ -20,14 +20,14 @@ def render_cluster(history: History, limit: int) -> Text:
     if not history.runs:
         return paragraphs([[Text("no run has been recorded")], *_incidents(history, limit)])
     last = history.runs[-1]
-    said = f"  at {moment(last.started)}; {count(len(history.runs), 'run')} since {moment(history.runs[0].started)}"
+    said = f"at {moment(last.started)}; {count(len(history.runs), 'run')} since {moment(history.runs[0].started)}"
     runs = []
     for (verdict, good, nodes), group in groupby(history.runs, lambda run: (run.verdict, run.good, run.nodes)):
         times = [run.started for run in group]
         runs.append([_stretch(verdict, times[0], times[-1], len(times), f"{good} of {count(nodes, 'node')} fit")])
     return paragraphs(
         [
-            [Text.assemble((last.verdict.value.upper(), f"bold {LOOKS[last.verdict][1]}"), said)],
+            [verdict_line(last.verdict.value, last.verdict, said)],
             *_faults(history, limit),
             _section("Nodes that keep failing", _repeaters(history.faults), limit),
             *_incidents(history, limit),
@@ -96,10 +96,8 @@ def _episodes(episodes: list[Episode], last_run: datetime) -> Iterator[list[Text
             span += f", last seen {moment(episode.last_seen)}"
         same[episode.fault.status, span, tuple(episode.fault.summaries)].append(episode.place)
     for (status, span, summaries), places in same.items():
-        mark, colour = LOOKS[status]
-        title = (f"{mark} {spelled_checks(place.check for place in places)}", colour)
-        heading = Text.assemble(title, "  ", (where(places), "bold"), f"  {span}")
-        yield [heading, *(Text(INDENT + printable(summary)) for summary in summaries)]
+        checks = spelled_checks(place.check for place in places)
+        yield [*fault_lines(status, where(places), summaries), Text(f"{INDENT}{span}; check: {checks}", "dim")]
 
 
 def _repeaters(episodes: list[Episode]) -> Iterator[list[Text]]:

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from preflight.agent.records.live import Frame
+from preflight.analysis.findings import Status
 from preflight.explain.collectives.frames import own_frame, spelled
 from preflight.job.hosts import fold
 from preflight.job.seating import ranks_named
 from preflight.render.escaping import printable
-from preflight.render.terminal import INDENT, labelled, paragraphs
+from preflight.render.explanation import cause_and_fix, culprit
+from preflight.render.paths import from_home
+from preflight.render.terminal import INDENT, details, heading, paragraphs, verdict_line
 from preflight.render.text import distinct_problems, problem_lines
 from preflight.report.inspection import Group, Inspection
 from preflight.units import count, duration
 
-_COLOURS = {"running": "green", "busy": "green", "slow": "yellow", "stuck": "red"}
+_STATUSES = {"running": Status.PASS, "busy": Status.PASS, "slow": Status.WARN, "stuck": Status.FAIL}
 _PYTHONS_FOLDER = re.compile(r"^.*(/(site|dist)-packages|/lib(64)?/python[\d.t]+)/")
 _MOST_GROUPS = 8
 _CALLERS_SHOWN = 2
@@ -33,9 +36,7 @@ def render(inspection: Inspection) -> Text:
 
 
 def _headline(inspection: Inspection) -> Iterator[Text]:
-    state = (inspection.state.upper(), f"bold {_COLOURS.get(inspection.state, 'magenta')}")
-    blame = f"  [{inspection.blame}, {inspection.confidence}]" if inspection.found_cause else ""
-    yield Text.assemble(state, "  ", printable(inspection.summary), (blame, "dim"))
+    yield verdict_line(inspection.state, _STATUSES.get(inspection.state, Status.UNKNOWN), inspection.summary)
     if inspection.world_size:
         hosts = fold({host for group in inspection.groups for host in group.hosts})
         found = "" if inspection.seen == inspection.world_size else f"{inspection.seen} of "
@@ -63,18 +64,21 @@ def _group(group: Group, style: str) -> Iterator[Text]:
 
 
 def _short(frame: Frame) -> str:
-    return _PYTHONS_FOLDER.sub("", spelled(frame))
+    return from_home(_PYTHONS_FOLDER.sub("", spelled(frame)))
 
 
 def _culprit(inspection: Inspection) -> list[Text]:
-    hosts = f" on {fold(inspection.hosts)}" if inspection.hosts else ""
     waited, limit = inspection.waited_seconds, inspection.timeout_seconds
     clean = set(inspection.checked_hosts) - {host for finding in inspection.findings for host in finding.hosts}
     lines = {
-        "culprit": ranks_named(inspection.ranks) + hosts if inspection.ranks else "",
-        "at": spelled(inspection.where) if inspection.where else "",
+        "at": from_home(spelled(inspection.where)) if inspection.where else "",
         "for": duration(waited) + (f"; torch gives up after {duration(limit)}" if limit else "") if waited else "",
         "node": f"the passive checks find nothing wrong with {fold(clean)}" if clean else "",
-        "fix": inspection.fix,
     }
-    return labelled(**lines)
+    told = [*details(lines), *cause_and_fix(inspection)]
+    status = _STATUSES.get(inspection.state, Status.UNKNOWN)
+    if who := culprit(inspection):
+        title = f"the job waits for {who}" if status is Status.PASS else f"the trouble is with {who}"
+    else:
+        title = "nothing is seen to be wrong" if status is Status.PASS else "no rank can be named as the culprit"
+    return [heading(status, "", title), *told] if who or told else []

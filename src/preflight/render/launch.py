@@ -1,27 +1,42 @@
-"""The job as it was understood, in one line."""
+"""The job as it was understood."""
 
 from preflight.analysis.view import Cluster
+from preflight.render.paths import from_home
 from preflight.report.model import Report
 from preflight.units import count
 
-_READ = {"fully": "", "partly": ", read in part", "no": "the command was not read"}
+_ANY_HOSTS = "whichever hosts are chosen"  # ends what is assumed of a command with {hosts}
+_GUESSED_PYTHON = "the job's Python is "
 
 
 def job_in_words(report: Report) -> str:
-    job, cluster = report.job, Cluster(report.job, report.facts)
+    job = report.job
     if job.launch is None:
         return ""
+    nodes = Cluster(job, report.facts).all_nodes
+    is_movable = not job.seating and any(each.endswith(_ANY_HOSTS) for each in job.launch.assumed)
+    used = [*dict.fromkeys([*report.good_hosts, *nodes])][: job.need if is_movable else None]
+    ranks = sum(max(nodes[host].ranks, len(job.tasks.get(host, ()))) for host in used)
     if job.seating:
-        how, ranks = "seen from inside", len(job.seating.seats)
+        how, ranks = "seen from inside:", len(job.seating.seats)
+    elif job.launch.read == "no":
+        how = "its command was not read, so it is checked as"
     else:
-        how = (job.launch.launcher or "among peers") * (job.launch.read != "no") + _READ[job.launch.read]
-        ranks = sum(max(node.ranks, len(job.tasks.get(node.name, ()))) for node in cluster.all_nodes.values())
-    parts = [f"{count(len(job.hosts), 'node')}, {count(ranks, 'rank')} with {report.backend}"]
+        how = (job.launch.launcher or "among peers") + (", read in part:" if job.launch.read == "partly" else ":")
+    size = count(len(used), "node") if len(used) == len(nodes) else f"{len(used)} of the {len(nodes)} nodes"
+    parts = [size, f"{count(ranks, 'rank')} with {report.backend}"]
     if job.master_addr:
         parts.append(f"master {job.master_addr}{f':{job.master_port}' if job.master_port else ''}")
-    parts += sorted({node.facts.context.python for node in cluster.all_nodes.values() if node.facts.context})[:2]
-    assumed = f"; assumed: {', '.join(job.launch.assumed)}" if job.launch.assumed else ""
-    return f"{how}: {', '.join(parts)}{assumed}"
+    if job.seating or not job.launch.python_guessed:  # a guess is among what is assumed
+        parts += map(
+            from_home, sorted({node.facts.context.python for node in nodes.values() if node.facts.context})[:2]
+        )
+    return f"{how} {', '.join(parts)}"
+
+
+def what_is_assumed(report: Report) -> str:
+    parts = (each.partition(_GUESSED_PYTHON) for each in (report.job.launch.assumed if report.job.launch else []))
+    return "; ".join(before + guess + from_home(python) for before, guess, python in parts)
 
 
 def what_is_unchecked(report: Report) -> str:

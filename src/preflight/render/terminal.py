@@ -1,12 +1,13 @@
 """What all text for people shares: marks and layout."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 
 from rich.text import Text
 
 from preflight.analysis.findings import Status
 from preflight.render.escaping import printable
+from preflight.units import count
 
 LOOKS = {
     Status.FAIL: ("✗", "red"),
@@ -16,14 +17,37 @@ LOOKS = {
     Status.SKIP: ("-", "dim"),
 }
 INDENT = " " * 4
+_CHECKS_SPELLED = 4
 
 
 def paragraphs(blocks: Iterable[list[Text]]) -> Text:
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
-def labelled(**values: str) -> list[Text]:
-    return [Text.assemble((f"{label}: ", "bold"), printable(value)) for label, value in values.items() if value]
+def verdict_line(verdict: str, status: Status, said: str) -> Text:
+    return Text.assemble((verdict.upper(), f"bold {LOOKS[status][1]}"), "  ", printable(said))
+
+
+def heading(status: Status, where: str, said: str) -> Text:
+    """A problem's first line. All else about it is indented."""
+    mark, colour = LOOKS[status]
+    return Text.assemble((printable(f"{mark} {where}:" if where else mark), f"bold {colour}"), " ", printable(said))
+
+
+def details(values: Mapping[str, str]) -> list[Text]:
+    return [Text.assemble(INDENT, (f"{label}: ", "bold"), printable(value)) for label, value in values.items() if value]
+
+
+def ending(blame: str | None, ids: str, fix: str | None) -> list[Text]:
+    """A problem's last lines. The ids and the fix each end their line, where they are easy to copy."""
+    return [Text(INDENT + printable(f"blame: {blame}; {ids}" if blame else ids), "dim"), *details({"fix": fix or ""})]
+
+
+def spelled_checks(checks: Iterable[str]) -> str:
+    """With commas alone, as --skip takes them."""
+    names = list(dict.fromkeys(checks))
+    many = len(names) > _CHECKS_SPELLED
+    return printable(f"{names[0]} and {count(len(names) - 1, 'more check')}" if many else ",".join(names))
 
 
 def aligned(rows: Sequence[Iterable[object]]) -> Iterator[str]:

@@ -11,8 +11,8 @@ from preflight.job.environment import assignment
 from preflight.job.hosts import fold
 from preflight.render import ranking
 from preflight.render.escaping import printable
-from preflight.render.launch import job_in_words, what_is_unchecked
-from preflight.render.terminal import INDENT, LOOKS, aligned, paragraphs
+from preflight.render.launch import job_in_words, what_is_assumed, what_is_unchecked
+from preflight.render.terminal import INDENT, LOOKS, aligned, ending, heading, paragraphs, spelled_checks, verdict_line
 from preflight.report.model import Report
 from preflight.rules.catalogue import CHECKS
 from preflight.units import count
@@ -21,8 +21,9 @@ from preflight.units import count
 def render(report: Report, verbose: bool = False) -> Text:
     problems = distinct_problems(report.findings)
     blocks = [[headline(report, len(problems))]]
-    if job := job_in_words(report):
-        blocks[0].append(Text(printable(f"job: {job}")))
+    about = {"job": job_in_words(report), "assumed": what_is_assumed(report)}
+    about["version"] = f"preflight {report.version}" if verbose else ""
+    blocks[0] += [Text(printable(f"{label}: {said}")) for label, said in about.items() if said]
     blocks += [list(problem_lines(*problem)) for problem in problems]
     blocks.append(list(ranking.lines(report, verbose)))
     blocks.append(list(_every_check(report) if verbose else _families(report)))
@@ -46,8 +47,7 @@ def headline(report: Report, problems: int) -> Text:
         said += f"; {unchecked}"
     if report.measurements.timed_out:
         said += "; --timeout ended the run"
-    verdict = (report.verdict.value.upper(), f"bold {LOOKS[report.verdict][1]}")
-    return Text.assemble(verdict, f"  {said} ({report.seconds:.1f} s)")
+    return verdict_line(report.verdict.value, report.verdict, f"{said} ({report.seconds:.1f} s)")
 
 
 def distinct_problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
@@ -60,17 +60,12 @@ def distinct_problems(findings: list[Finding]) -> list[tuple[Finding, list[str]]
 
 
 def problem_lines(finding: Finding, checks: list[str]) -> Iterator[Text]:
-    mark, colour = LOOKS[finding.status]
-    blame = f"  [{finding.blame.value}]" if finding.blame else ""
-    others = f" and {count(len(checks) - 1, 'more check')}" if len(checks) > 1 else ""
-    title = (f"{mark} {printable(finding.check)}", f"bold {colour}")
-    yield Text.assemble(title, others, "  ", (printable(fold(finding.hosts)), "bold"), (blame, "dim"))
-    yield Text(INDENT + printable(finding.summary))
+    yield heading(finding.status, fold(finding.hosts), finding.summary)
     for name, value in finding.evidence.items():
         for line in evidence_lines(name, value):
             yield Text(INDENT + line, "dim")
-    if finding.fix:
-        yield Text.assemble(INDENT, ("fix: ", "bold"), printable(finding.fix))
+    blame = finding.blame.value if finding.blame else None
+    yield from ending(blame, f"check: {spelled_checks([finding.check, *checks])}", finding.fix)
 
 
 def evidence_lines(name: str, value: Any) -> Iterator[str]:
