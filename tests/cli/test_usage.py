@@ -64,6 +64,8 @@ def test_every_help_has_an_example():
         ("check --nproc-", "--nproc-per-node"),
         ("check --profile h100-8x-i", "h100-8x-ib"),
         ("run --dry", "--dry-run"),
+        ("checks gpu.rem", "gpu.remap"),
+        ("check --skip smoke,gpu.rem", "smoke,gpu.remap"),
     ],
 )
 def test_shell_completion(typed, offered):
@@ -78,3 +80,7 @@ def test_shell_completion(typed, offered):
 def test_explain_refuses_a_format_that_it_cannot_write():
     done = preflight("explain", "/dev/null", "--format", "html")
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done
+
+
+def test_help_is_also_a_word():
+    assert preflight("help", "diff").stdout.startswith("Usage: preflight diff ")

@@ -85,3 +85,8 @@ def test_the_version_that_judged_is_in_the_page_and_the_verbose_text():
     report = structs.replace(Scene().report(), version="0.1.7")
     for shown in (html.render(report), text.render(report, verbose=True).plain):
         assert "preflight 0.1.7" in shown and f"preflight {VERSION}" not in shown
+
+
+def test_a_pass_without_proof_does_not_say_that_no_node_is_fit():
+    report = structs.replace(Scene(2).report(), good_hosts=[])
+    assert text.render(report).plain.startswith("PASS  no problem found on 2 nodes")

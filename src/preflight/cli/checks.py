@@ -4,12 +4,17 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from preflight.cli.groups import check_names
 from preflight.cli.output import print_text
 from preflight.job.profile import Profile
 from preflight.rules.catalogue import DOCUMENTED, selectors
 
 
-def checks(name: Annotated[str | None, typer.Argument(metavar="[ID]", help="A check or a family.")] = None) -> None:
+def checks(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A check or a family.", autocompletion=check_names)
+    ] = None,
+) -> None:
     """List the checks, or explain one."""
     wanted = ["site"] if name and name.startswith("site.") else selectors([name or ""], Profile())
     width = max(len(check.id) for check in DOCUMENTED)

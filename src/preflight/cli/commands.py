@@ -63,7 +63,9 @@ def _print_version(asked: bool) -> None:
 
 
 def _options(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", "-V", help="Print the version.", callback=_print_version)
+    ] = False,
 ) -> None:
     pass
 
@@ -81,9 +83,11 @@ def exit_code_of(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    if arguments[:1] in ([], ["help"]):
+        arguments = [*arguments[1:2], "--help"]
     try:
         app = app_with(EXAMPLES.keys() & arguments[:1] or EXAMPLES)
-        return app(arguments or ["--help"], prog_name="preflight", standalone_mode=False) or ExitCode.OK
+        return app(arguments, prog_name="preflight", standalone_mode=False) or ExitCode.OK
     except typer.TyperException as error:
         complain(error.format_message())
         return ExitCode.USAGE

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Collection
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -11,7 +11,7 @@ import typer
 
 from preflight.cli.burn_in import burn_in
 from preflight.cli.check import check
-from preflight.cli.groups import is_typed
+from preflight.cli.groups import is_typed, with_parameters
 from preflight.cli.run import run
 from preflight.cli.streams import complain
 from preflight.job.config import Key, read_config
@@ -72,10 +72,7 @@ def with_config(command: Handler, ignoring: Collection[str] = ()) -> Handler:
         ),
     ]
     kept = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in declared.values()]
-    parameters = kept + [parameter for parameter in added if parameter.name not in declared]
-    configured.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    configured.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return configured
+    return with_parameters(configured, kept + [parameter for parameter in added if parameter.name not in declared])
 
 
 def _parameter(name: str, annotation: object, default: object) -> Parameter:

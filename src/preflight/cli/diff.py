@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli.output import TextOrJson, print_json, print_text
+from preflight.cli.output import TextOrJson, print_answer
 from preflight.history.diff import compare
 from preflight.render.changes_text import render_diff
 from preflight.report.model import load_report
@@ -19,8 +19,5 @@ def diff(
     Exits 0 if nothing did, 1 if something did, and 2 on wrong usage.
     """
     found = compare(load_report(old), load_report(new))
-    if form == "json":
-        print_json(found)
-    else:
-        print_text(render_diff(found))
+    print_answer(found, form, render_diff)
     raise typer.Exit(int(found.differs))

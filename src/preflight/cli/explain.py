@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from preflight.cli.output import TextOrJson, print_json, print_text
+from preflight.cli.output import TextOrJson, print_answer
 from preflight.job.inputs import UsageError
 from preflight.render.explanation import render
 from preflight.report.model import ExitCode
@@ -38,8 +38,5 @@ def explain(
     texts = chain(read_logs(file for file in files if file not in dumps), slurm_job.records() if slurm_job else [])
     explanation = explain_logs(texts, read_dumps(list(dumps)) if dumps else None)
     explanation.checks = checks_that_foresee(explanation.cause)
-    if form == "json":
-        print_json(explanation)
-    else:
-        print_text(render(explanation))
+    print_answer(explanation, form, render)
     raise typer.Exit(ExitCode.OK if explanation.found_cause else ExitCode.UNKNOWN)

@@ -30,9 +30,22 @@ def with_option_groups(command: Callable[..., None], only: Collection[str] | Non
             values[name] = declared[name].annotation(**given)
         command(**values)
 
-    flattened.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flattened
+    return with_parameters(flattened, parameters)
+
+
+def with_parameters(command: Callable[..., None], parameters: list[Parameter]) -> Callable[..., None]:
+    """typer reads both the signature and the annotations."""
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def check_names(incomplete: str) -> list[str]:
+    """For the shell's completion: the families and the ids, also after a comma."""
+    from preflight.rules.catalogue import DOCUMENTED
+
+    earlier = "".join(incomplete.rpartition(",")[:2])
+    return list(dict.fromkeys(earlier + name for check in DOCUMENTED for name in (check.family, check.id)))
 
 
 def _is_option(field: Parameter) -> bool:
@@ -53,7 +66,7 @@ def _for_typer(parameter: Parameter) -> Parameter:
                 help=flag.help,
                 min=flag.least,
                 max=flag.most,
-                autocompletion=flag.choices,
+                autocompletion=check_names if parameter.name in ("only", "skip") else flag.choices,
                 show_default=False,
             )
             return parameter.replace(annotation=Annotated[kind, flag, option])

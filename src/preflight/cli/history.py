@@ -1,9 +1,10 @@
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from preflight.cli.output import TextOrJson, print_json, print_text
+from preflight.cli.output import TextOrJson, print_answer
 from preflight.cli.streams import complain
 from preflight.history.store import HistoryUnavailable, read
 from preflight.job.hosts import fold, parse_hosts
@@ -35,7 +36,5 @@ def history(
         past = past.of(wanted)
         if unknown := wanted - {stretch.host for stretch in past.verdicts}:
             raise UsageError(f"{history_file} has no run of {fold(unknown)}; spell hosts as they were given to check")
-    if form == "json":
-        print_json(past)
-    else:
-        print_text((history_text.render_hosts if host else history_text.render_cluster)(past, limit))
+    render = history_text.render_hosts if host else history_text.render_cluster
+    print_answer(past, form, functools.partial(render, limit=limit))

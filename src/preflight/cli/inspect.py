@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from preflight.cli.groups import with_option_groups
-from preflight.cli.output import TextOrJson, live_progress, print_json, print_text
+from preflight.cli.output import TextOrJson, live_progress, print_answer
 from preflight.coordinator.entry import vetted
 from preflight.job import slurm
 from preflight.job.describe import describe
@@ -43,8 +43,5 @@ def inspect(
     with live_progress() as progress:
         slurm_job = environment["SLURM_JOB_ID"] if in_slurm else None
         inspection = inspect_job(vetted(plan.job), plan.access, seconds, slurm_job, progress)
-    if form == "json":
-        print_json(inspection)
-    else:
-        print_text(render(inspection))
+    print_answer(inspection, form, render)
     raise typer.Exit(inspection.exit_code)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
@@ -21,7 +20,7 @@ from preflight.job.inputs import UsageError
 from preflight.job.options import Flag
 from preflight.render import changes_text, files, formats, text
 from preflight.render.escaping import printable
-from preflight.report.model import ExitCode, Report, encodable, indented_json
+from preflight.report.model import Content, ExitCode, Report, encodable, indented_json
 from preflight.report.timeline import Change
 
 Format = Literal["text", "json", "prometheus", "html"]
@@ -33,8 +32,11 @@ def print_text(content: Text, stderr: bool = False) -> None:
     Console(stderr=stderr).print(content, soft_wrap=True)
 
 
-def print_json(content: msgspec.Struct) -> None:
-    print_document(indented_json(encodable(content)))
+def print_answer(answer: Content, form: TextOrJson, as_text: Callable[[Content], Text]) -> None:
+    if form == "json":
+        print_document(indented_json(encodable(answer)))
+    else:
+        print_text(as_text(answer))
 
 
 def print_document(content: str) -> None:
@@ -50,6 +52,12 @@ def live_progress() -> Iterator[Callable[[str], None]]:
         return
     with Console(stderr=True).status("logging in") as status:
         yield lambda step: status.update(Text(printable(step)))
+
+
+def _refuse_overlaps(outputs: list[Path]) -> None:
+    for one, other in itertools.combinations(outputs, 2):
+        if files.would_replace(one, other):
+            raise UsageError(f"{other} is named for two outputs, and one would replace it; give each its own file")
 
 
 @dataclass
@@ -78,9 +86,7 @@ class OutputOptions:
             files.check_destination(path)
         if self.history_file:
             history.check_place(self.history_file)
-        for one, other in itertools.combinations(self._destinations, 2):
-            if files.would_replace(one, other):
-                raise UsageError(f"{other} is named for two outputs, and one would replace it; give each its own file")
+        _refuse_overlaps(self._destinations)
         for path in (*self.output, *self._lists):
             if history.is_database(path):
                 raise UsageError(f"{path} is a history or another database, and an output would replace it")
@@ -96,9 +102,8 @@ class OutputOptions:
     def protect(self, inputs: Iterable[Path | str | None], *hostfiles: Path | None, log: Path | None = None) -> None:
         """Refuse outputs that name a file that the command reads. Only a list of hosts may replace the host file."""
         self._hostfiles = list(filter(None, hostfiles))
-        if log and any(files.would_replace(path, log) for path in self._destinations):
-            raise UsageError(f"{log} is named for two outputs, and one would replace it; give each its own file")
         written = [*self._destinations, *filter(None, [log])]
+        _refuse_overlaps(written)
         others = [path for path in written if path not in self._lists]
         for read, path in (*itertools.product(inputs, written), *itertools.product(hostfiles, others)):
             if read and os.path.exists(read) and files.would_replace(path, Path(read)):

@@ -9,6 +9,7 @@ from preflight.analysis.burn import Burnt, Unit, devices_of, side_by_side, units
 from preflight.analysis.findings import Status
 from preflight.analysis.view import Node
 from preflight.render import ranking
+from preflight.render.terminal import filled_columns
 from preflight.report.model import Report
 from preflight.rules.burn.common import figure, name_of, rate
 from preflight.units import duration, size
@@ -87,7 +88,8 @@ def burn_page(report: Report) -> BurnPage | None:
         verdict = report.nodes[node.name].verdict
         plots = list(_plots(node, scales, named, longest))[: 1 if crowded and verdict is Status.PASS else None]
         is_open = len(sheets) < _OPEN_UP_TO and (len(nodes) <= _OPEN_UP_TO or verdict is not Status.PASS)
-        sheets.append(NodeSheet(node.name, verdict, is_open, _software(node), _device_table(node), plots))
+        devices = filled_columns(list(map(_device_cells, devices_of(node))))
+        sheets.append(NodeSheet(node.name, verdict, is_open, _software(node), devices, plots))
     what_ran = f"The load ran for {duration(run.seconds)}"
     what_ran += "." if run.finished else f" of the {duration(run.planned_seconds)} that were planned."
     return BurnPage(what_ran, duration(longest), ranking.table(report, nodes), list(scales.values()), sheets)
@@ -152,12 +154,6 @@ def _software(node: Node) -> str:
     types = ", ".join(devices_of(node)[0].state.known)
     parts = {"torch": torch.version if torch else None, "driver": driver, "products in": types}
     return "; ".join(f"{name} {value}" for name, value in parts.items() if value)
-
-
-def _device_table(node: Node) -> list[list[str]]:
-    rows = list(map(_device_cells, devices_of(node)))
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    return [columns, *([row[name] or "-" for name in columns] for row in rows)]
 
 
 def _device_cells(device: Burnt) -> dict[str, str]:

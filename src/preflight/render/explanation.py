@@ -2,16 +2,26 @@
 
 from collections.abc import Iterator
 
+from msgspec import structs
 from rich.text import Text
 
 from preflight.analysis.findings import Status
 from preflight.explain.causes import ADVICE
-from preflight.explain.model import Cause, Evidence, Explanation, Waiters
+from preflight.explain.model import Evidence, Explanation, Waiters
 from preflight.job.hosts import fold, fold_numbers
 from preflight.job.seating import ranks_named
 from preflight.render.escaping import printable
 from preflight.render.paths import from_here
-from preflight.render.terminal import INDENT, aligned, details, ending, heading, paragraphs, verdict_line
+from preflight.render.terminal import (
+    INDENT,
+    aligned,
+    details,
+    ending,
+    filled_columns,
+    heading,
+    paragraphs,
+    verdict_line,
+)
 
 _MAX_ROWS = 12
 
@@ -30,8 +40,7 @@ def render(explanation: Explanation) -> Text:
     ]
     survived = [heading(Status.WARN, "", "the job went on after these errors"), *_quotes(explanation.survived)]
     notes = [f"not read: {from_here(each.file)}: {each.reason}" for each in explanation.unread[:_MAX_ROWS]]
-    if explanation.also:
-        notes.append(f"also seen: {'; '.join(map(_in_words, explanation.also))}")
+    notes += [f"also seen: {ADVICE[cause].summary} ({cause})" for cause in explanation.also]
     if explanation.checks:
         notes.append(f"checks that look for this before a job: {','.join(explanation.checks)}")
     return paragraphs(
@@ -57,10 +66,6 @@ def cause_and_fix(explanation: Explanation) -> list[Text]:
     return ending(explanation.blame + doubt, f"cause: {explanation.cause}", explanation.fix)
 
 
-def _in_words(cause: Cause) -> str:
-    return f"{ADVICE[cause].summary} ({cause})"
-
-
 def _quotes(quotes: list[Evidence]) -> Iterator[Text]:
     for quote in quotes:
         place = "standard input" if quote.file == "-" else from_here(quote.file)
@@ -71,15 +76,11 @@ def _quotes(quotes: list[Evidence]) -> Iterator[Text]:
 def _table(collectives: list[Waiters]) -> Iterator[Text]:
     if not collectives:
         return
-    rows = [
-        ("ranks", "group", "sequence", "operation", "elements"),
-        *(
-            (fold_numbers(waiters.ranks), waiters.group, waiters.sequence, waiters.operation, waiters.elements)
-            for waiters in collectives[:_MAX_ROWS]
-        ),
-    ]
-    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {None}]
-    shown = [["-" if cell is None else cell for cell in row] for row in zip(*columns, strict=True)]
-    yield from (Text(INDENT + line) for line in aligned(shown))
+    yield from (Text(INDENT + line) for line in aligned(filled_columns(list(map(_cells, collectives[:_MAX_ROWS])))))
     if len(collectives) > _MAX_ROWS:
         yield Text(f"{INDENT}and {len(collectives) - _MAX_ROWS} more, which --format json lists", "dim")
+
+
+def _cells(waiters: Waiters) -> dict[str, str]:
+    cells = {name: "" if value is None else str(value) for name, value in structs.asdict(waiters).items()}
+    return cells | {"ranks": fold_numbers(waiters.ranks)}

@@ -7,7 +7,7 @@ from rich.text import Text
 from preflight.agent.records.burn import Measure
 from preflight.analysis.burn import against_peers, devices_of, units_of
 from preflight.analysis.view import Cluster, Node
-from preflight.render.terminal import LOOKS, aligned
+from preflight.render.terminal import LOOKS, aligned, filled_columns
 from preflight.report.model import Report
 from preflight.rules.burn.common import rate
 from preflight.units import count, duration
@@ -56,14 +56,12 @@ def _cells(node: Node) -> dict[str, str]:
 
 
 def table(report: Report, nodes: list[Node]) -> list[list[str]]:
-    """With a heading, and without the columns that are empty."""
-    cells = list(map(_cells, nodes))
-    columns = [name for name in cells[0] if any(row[name] for row in cells)]
-    rows = [
-        [str(place), node.name, report.nodes[node.name].verdict.value, *(row[name] or "-" for name in columns)]
-        for place, (node, row) in enumerate(zip(nodes, cells, strict=True), 1)
-    ]
-    return [["#", "node", "verdict", *columns], *rows]
+    return filled_columns(
+        [
+            {"#": str(place), "node": node.name, "verdict": report.nodes[node.name].verdict.value, **_cells(node)}
+            for place, node in enumerate(nodes, 1)
+        ]
+    )
 
 
 def lines(report: Report, verbose: bool) -> Iterator[Text]:

@@ -50,6 +50,12 @@ def spelled_checks(checks: Iterable[str]) -> str:
     return printable(f"{names[0]} and {count(len(names) - 1, 'more check')}" if many else ",".join(names))
 
 
+def filled_columns(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """A table under its heading, without the columns that are empty."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    return [columns, *([row[name] or "-" for name in columns] for row in rows)]
+
+
 def aligned(rows: Sequence[Iterable[object]]) -> Iterator[str]:
     """A table's lines."""
     cells = [list(map(printable, row)) for row in rows]

@@ -39,6 +39,8 @@ def headline(report: Report, problems: int) -> Text:
         said = f"{count(problems, 'problem')} on {nodes}, {len(report.good_hosts)} {fit}"
     elif report.verdict is Status.UNKNOWN:
         said = f"nothing was checked on {nodes}: every chosen check was skipped"
+    elif not report.good_hosts:  # as when the all-reduce was skipped, which alone could prove them
+        said = f"no problem found on {nodes}"
     else:
         said = f"{count(len(report.good_hosts), 'node')} {fit}"
     if report.job.need:
