@@ -182,7 +182,8 @@ def _transaction(path: Path, write: bool) -> Iterator[sqlite3.Connection]:
     # A reader opens it for writing too, where it may: it is the one to roll back after a writer was killed.
     uri = f"{path.absolute().as_uri()}?mode={'rwc' if write else 'rw'}"
     try:
-        with contextlib.closing(sqlite3.connect(uri, _LOCK_SECONDS, isolation_level=None, uri=True)) as database:
+        database = sqlite3.connect(uri, timeout=_LOCK_SECONDS, isolation_level=None, uri=True)
+        with contextlib.closing(database):
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield database
             database.execute("COMMIT")
