@@ -14,6 +14,7 @@ import pytest
 import preflight as api
 from tests.cli.test_usage import preflight
 from tests.gate.nodes import HEALTHY, gate, gpu_node
+from tests.printed import problems
 from tests.test_manual import ROOT, is_within
 
 RELEASE = Path(__file__).parent / "f138abf"
@@ -96,7 +97,7 @@ def test_a_history_from_before_that_commit_opens_whole_and_goes_on(stored):
     past = as_json(stored, "history", "--history", "history-1.db")
     assert is_within(saved("history-1.json"), past)
     news = preflight("show", "cut-link.json", "--quiet", "--history", "history-1.db", cwd=stored).stdout
-    assert "new: net.route" in news
+    assert ("new on n1 <-> n2", "link", "net.route") in problems(news)
     assert as_json(stored, "history", "--history", "history-1.db")["runs"][:-1] == past["runs"]
 
 
