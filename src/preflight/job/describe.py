@@ -17,7 +17,7 @@ from preflight.job.defaults import settle_defaults
 from preflight.job.environment import CALLER, COMMAND, Variable, Variables, sourced, values_of
 from preflight.job.hosts import Host, parse_hosts
 from preflight.job.inputs import UsageError, quoted
-from preflight.job.interpreter import guess_python
+from preflight.job.interpreter import activated_python, guess_python
 from preflight.job.launchers.command import read_launch
 from preflight.job.launchers.model import ANY_PORT, SAME_VARIABLES, Launch, without_assignments
 from preflight.job.launchers.srun import notice_a_short_step
@@ -107,6 +107,8 @@ def describe(options: Options, command: list[str], environment: Mapping[str, str
         guessed, python = guess_python(
             "" if launch.agents_in_image else values_of(started_with | launch.env).get("PATH", "")
         )
+    elif not (python or options.setup):
+        python = activated_python(environment)
     if launch.program and launch.program.folder and (peers or options.via):
         # Each peer has a working folder of its own, and where --via leads is anyone's guess.
         launch.program.folder = os.path.relpath(launch.program.folder) if peers else None
