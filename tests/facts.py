@@ -60,8 +60,12 @@ def with_adapters(facts, *adapters):
     facts.registrations = [Registration(each.name, 256 << 20) for each in adapters]
 
 
+def address(number):
+    return f"10.0.{number // 250}.{number % 250 + 1}"
+
+
 def node(number, gpus=4):
-    name, ip = f"n{number}", f"10.0.{number // 250}.{number % 250 + 1}"
+    name, ip = f"n{number}", address(number)
     facts = NodeFacts(
         transport="ssh",
         reached=True,

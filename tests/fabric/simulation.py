@@ -4,22 +4,23 @@ import asyncio
 import random
 from collections import Counter
 from datetime import datetime, timezone
+from functools import cache, cached_property
 
 import msgspec
 
 from preflight.agent.records import network, rdma
 from preflight.coordinator import connect, rates, rdma_rates, topology
-from preflight.coordinator.fleet import Fleet
 from preflight.coordinator.rdma import try_rdma
 from preflight.facts import Facts, Measurements
-from preflight.job.hosts import Host
 from preflight.job.spec import Job
 from preflight.job.topology.model import Plug, as_tree
 from preflight.report.build import build_report
 from tests import facts
+from tests.simulation import fleet_of, run_jumping
 
 TCP = "eth0"  # in place of a rail's number
 LINE = 392  # Gb/s that a port of 400 carries
+_ARRIVED = network.DialResult("ok", 0.1, 8948, True)
 _STEPS = (topology.place_nodes, connect.connect, rates.measure_rates, try_rdma, rdma_rates.measure_rdma_rates)
 
 
@@ -39,13 +40,18 @@ class SimulatedFabric:
         self.rounds = Counter()  # of RDMA writes, by host
         self._pod, self._uplink = pod, LINE * max(sizes) / oversubscribed
         self._noise, self._chance, self._load = noise, random.Random(seed), Counter()
-        self.nodes = {host: facts.node(number, gpus=0) for number, host in enumerate(self.hosts, 1)}
-        for node in self.nodes.values():
-            facts.with_adapters(node, *(facts.adapter(f"mlx5_{rail}") for rail in range(rails)))
-        self.by_ip = {node.own_name.bindable_ip: host for host, node in self.nodes.items()}
+        self._rails, self._queues = rails, {}  # by host: what it has opened and joined
+        self._by_ip = {facts.address(number): host for number, host in enumerate(self.hosts, 1)}
         job = {"only": ["net.route", "net.bandwidth", "net.switch", "rdma.link", "rdma.bandwidth"]} | job
-        self.job = Job(hosts=self.hosts, backend="nccl", smoke="off", nproc_per_node=1, **job)
+        self.job = Job(hosts=self.hosts, backend="nccl", **{"smoke": "off", "nproc_per_node": 1} | job)
         self.job.topology = known and self._topology(range(rails) if known == "ports" else [None])
+
+    @cached_property
+    def nodes(self):
+        nodes = {host: facts.node(number, gpus=0) for number, host in enumerate(self.hosts, 1)}
+        for node in nodes.values():
+            facts.with_adapters(node, *(facts.adapter(f"mlx5_{rail}") for rail in range(self._rails)))
+        return nodes
 
     def _topology(self, rails):
         plugs, above = [], {}
@@ -71,7 +77,16 @@ class SimulatedFabric:
         return path
 
     def connects(self, a, b, rail):
-        return not self.limits or 0 not in map(self.limits.get, self.path(a, b, rail) + self.path(b, a, rail))
+        return self._far_from_cuts(a, b) or 0 not in map(self.limits.get, self.path(a, b, rail) + self.path(b, a, rail))
+
+    def _far_from_cuts(self, a, b):
+        return not (a in self._near_cuts or b in self._near_cuts)
+
+    @cached_property
+    def _near_cuts(self):
+        """Hosts, so that the paths between all others need not be walked."""
+        cuts = [part for part, limit in self.limits.items() if limit == 0]
+        return {part[1] for part in cuts} if all(part[1] in self.group for part in cuts) else set(self.hosts)
 
     async def send(self, ways):
         """Bytes per second for each, while all that other nodes send at the same time are under way."""
@@ -90,16 +105,13 @@ class SimulatedFabric:
         return self.limits.get(part, LINE)
 
     def run(self):
-        fleet = Fleet(self.job, [Host(host, host) for host in self.hosts], None, "ssh", lambda _: None)
-        fleet.measurements = Measurements()
-        fleet.facts = Facts(self.nodes, fleet.measurements)
-        fleet.sessions = {host: _Agent(self, host) for host in self.hosts}
+        fleet = fleet_of(self.job, self.answer, Facts(self.nodes, Measurements()))
 
         async def take_steps():
             for step in _STEPS:
                 await fleet.take(step)
 
-        asyncio.run(take_steps())
+        run_jumping(take_steps())
         self.report = build_report(self.job, fleet.facts, datetime.now(timezone.utc), 1)
         self.findings = [finding for finding in self.report.findings if finding.is_problem]
         facts.hold_to_declarations(msgspec.to_builtins(self.findings))
@@ -109,65 +121,61 @@ class SimulatedFabric:
         (finding,) = (each for each in self.report.findings if (each.check, each.status) == (check, status))
         return finding
 
-
-class _Agent:
-    def __init__(self, fabric, host):
-        self._fabric, self._host = fabric, host
-
-    async def observe(self, _, request, answer):
-        return await self.ask(request, answer)
-
-    async def ask(self, request, _):
-        fabric, host = self._fabric, self._host
+    async def answer(self, host, request):
         match request:
             case network.Listen():
-                return network.Listening(1)
+                return network.Listening(request.port or 1)
             case network.Dial():
-                reached = (fabric.connects(host, fabric.by_ip[end.ip], TCP) for end in request.endpoints)
-                return [network.DialResult("ok" if each else "timeout") for each in reached]
+                reached = (self.connects(host, self._by_ip[end.ip], TCP) for end in request.endpoints)
+                return [_ARRIVED if each else network.DialResult("timeout") for each in reached]
             case network.MeasureRate():
-                return (await fabric.send([(host, fabric.by_ip[request.endpoint.ip], TCP)]))[0]
+                return (await self.send([(host, self._by_ip[request.endpoint.ip], TCP)]))[0]
             case rdma.OpenQueues():
-                self._rails = [_rail(spec.device) for spec in request.queues]
-                addresses = {rail: rdma.QueueAddress(gid=host, lid=rail) for rail in set(self._rails)}
-                return [addresses[rail] for rail in self._rails]
+                rails = self._queues[host] = [_rail(spec.device) for spec in request.queues]
+                addresses = {rail: rdma.QueueAddress(gid=host, lid=rail) for rail in set(rails)}
+                return [addresses[rail] for rail in rails]
             case rdma.ConnectQueues():
-                self._peers = request.peers
+                ends = zip(self._queues[host], request.peers, strict=True)
+                self._queues[host] = [peer and self._error(host, rail, peer) for rail, peer in ends]
                 return [None] * len(request.peers)
             case rdma.ExerciseQueues():
-                return [self._error(self._rails[queue], self._peers[queue]) for queue in request.queues]
+                errors = self._queues.pop(host)
+                return [errors[queue] for queue in request.queues]
             case rdma.OpenStreams():
                 return {
-                    name: rdma.OpenedStreams([rdma.QueueAddress(gid=host, lid=_rail(name))] * port.queues)
+                    name: rdma.OpenedStreams(
+                        [rdma.QueueAddress(gid=host, lid=_rail(name))] * port.queues, bool(port.gpu)
+                    )
                     for name, port in request.ports.items()
                 }
             case rdma.ConnectStreams():
-                self._streams = request.ports
+                self._queues[host] = request.ports
                 return {}
             case rdma.SendStreams():
-                return await self._write(request.ports)
+                return await self._write(host, request.ports)
+        raise NotImplementedError(request)
 
-    try_ask = ask
-
-    def _error(self, rail, peer):
-        fabric = self._fabric
-        works = fabric.connects(self._host, peer.gid, rail) and fabric.connects(self._host, peer.gid, peer.lid)
-        if rail != peer.lid and fabric.limits:  # from one rail to another it is always by the spine
-            ends = ((fabric.group[self._host], rail), (fabric.group[peer.gid], peer.lid))
-            works = works and all(fabric.limits.get(("up", *end)) != 0 for end in ends)
+    def _error(self, host, rail, peer):
+        if self._far_from_cuts(host, peer.gid):
+            return None
+        works = self.connects(host, peer.gid, rail) and self.connects(host, peer.gid, peer.lid)
+        if rail != peer.lid:  # from one rail to another it is always by the spine
+            ends = ((self.group[host], rail), (self.group[peer.gid], peer.lid))
+            works = works and all(self.limits.get(("up", *end)) != 0 for end in ends)
         return None if works else "retries exceeded"
 
-    async def _write(self, streams):
-        self._fabric.rounds[self._host] += 1
-        peers = {name: self._streams[name].peers[stream.queues[0]] for name, stream in streams.items()}
+    async def _write(self, host, streams):
+        self.rounds[host] += 1
+        peers = {name: self._queues[host][name].peers[stream.queues[0]] for name, stream in streams.items()}
         assert all(peer.lid == _rail(name) for name, peer in peers.items())
-        rates = await self._fabric.send([(self._host, peer.gid, peer.lid) for peer in peers.values()])
-        limited = self._host in self._fabric.python_limited
+        rates = await self.send([(host, peer.gid, peer.lid) for peer in peers.values()])
+        limited = host in self.python_limited
         return {
             name: rdma.StreamRate(rate / (1 + 3 * limited), limited, None if rate else "retries exceeded")
             for name, rate in zip(peers, rates, strict=True)
         }
 
 
+@cache
 def _rail(name):
     return int(name.partition(":")[0].removeprefix("mlx5_"))
