@@ -214,3 +214,14 @@ def test_an_anonymised_burn_in_has_no_host_or_serial_and_is_judged_alike():
     result = anonymised(scene.report())
     saved = msgspec.json.encode(result.report).decode()
     assert (result.judged_alike, '"n2"' in saved, scene.last.burn.gauges[0].serial in saved) == (True, False, False)
+
+
+def test_wrong_results_stand_when_their_node_is_lost_and_explain_the_collectives_of_the_others():
+    scene = burnt(4)
+    for device in devices(scene, *scene.nodes):
+        device.collectives.wrong = 1
+    devices(scene, "n2")[1].known["fp32"].wrong = 3
+    scene.nodes["n2"].failure = Failure("killed", "out of memory")
+    assert scene.problems() == ["node.agent fail job n2", "burn.correct fail node n2"]
+    passes = [each for each in scene.report().findings if each.check.startswith("burn") and each.status == "pass"]
+    assert {host for each in passes for host in each.hosts} == {"n1", "n3", "n4"}

@@ -1,5 +1,6 @@
 """Reading the rounds of the all-reduce: which count, and who stood out in each."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import get_args
 
@@ -10,6 +11,7 @@ from preflight.analysis.view import Node
 from preflight.facts import Round
 
 _STAGES = get_args(Stage)
+VERBS = {"hung": "hung", "crashed": "crashed", "error": "failed"}  # by the kind of a trouble
 
 
 def cannot_start(node: Node) -> str | None:
@@ -53,6 +55,14 @@ def unspoilt(rounds: list[Round]) -> list[Round]:
             kept.append(round_)
         held.update((host, rank.local_rank) for host, rank in ranks if rank.work_seconds)
     return kept
+
+
+def by_host(rounds: list[Round]) -> dict[str, list[Round]]:
+    found = defaultdict(list)
+    for round_ in rounds:
+        for host in round_.ranks:
+            found[host].append(round_)
+    return dict(found)
 
 
 def _found_busy(rank: Rank) -> bool:
@@ -110,8 +120,7 @@ def fate(rank: Rank) -> str:
         return f"got a wrong result {where}: {rank.wrong}"
     if rank.trouble is None:
         return f"was stopped {where}"
-    verb = {"hung": "hung", "crashed": "crashed", "error": "failed"}[rank.trouble.kind]
-    return f"{verb} {where}: {_gist(rank.trouble.detail)[:300]}"
+    return f"{VERBS[rank.trouble.kind]} {where}: {_gist(rank.trouble.detail)[:300]}"
 
 
 def _gist(error: str) -> str:

@@ -101,7 +101,7 @@ class Check:
         own_error = next(filter(None, map(cluster.measurements.own_errors.get, self.needs)), None)
         nodes = []
         for node in cluster.all_nodes.values():
-            if not (node.alive or self.always):
+            if not (node.alive or self.always or self._has_last_words(node)):
                 moot = node.facts.failure and skip("moot: the node has no agent", hosts=[node.name])
                 yield moot or unknown(cluster.missing("the node"), hosts=[node.name])
             elif cause := first_failed(node, self.after):
@@ -111,6 +111,10 @@ class Check:
             else:
                 nodes.append(node)
         yield from at_the_sites_severity(self._apply(cluster, nodes), self.id, cluster)
+
+    def _has_last_words(self, node: Node) -> bool:
+        """What a node got wrong under load stands, although it was lost afterwards."""
+        return "burn" in self.needs and bool(node.facts.burn and node.facts.burn.devices)
 
     def _apply(self, cluster: Cluster, nodes: list[Node]) -> Findings:
         return for_each(nodes, self.rule)
@@ -142,8 +146,9 @@ def findings_of(checks: Iterable[Check], cluster: Cluster) -> list[Finding]:
 def first_failed(node: Node, checks: Iterable[Check], on: Callable[[Finding], bool] = bool) -> str | None:
     """The id of the first of these that failed on the node; with `on`, in such a finding."""
     for check in checks:
-        if any(problem.status is Status.FAIL and on(problem) for problem in check.problems(node)):
-            return check.id
+        for problem in check.problems(node):
+            if problem.status is Status.FAIL and on(problem):
+                return check.id
     return None
 
 

@@ -114,6 +114,11 @@ def each_device(node: Node, judge: Judge, fine: Callable[[], str], earlier: Sequ
         yield passed(fine())
 
 
+def need_sensors(node: Node) -> None:
+    if trouble := node.facts.troubles.get("gauges"):
+        raise Unknown(f"the GPUs' sensors could not be read: {trouble.detail}")
+
+
 def _is_own(problem: Finding) -> bool:
     return problem.status is Status.FAIL and problem.blame is NODE
 
@@ -121,6 +126,8 @@ def _is_own(problem: Finding) -> bool:
 def _need_a_whole_run(node: Node) -> None:
     from preflight.rules.burn.results import correct  # which imports this module
 
+    if not node.alive:
+        raise Skip("moot: the node has no agent")
     if any(map(gave_out, devices_of(node))) and not correct.left_out(node.job):
         raise Skip(f"moot after {correct.id}")
     measurements = node.cluster.measurements

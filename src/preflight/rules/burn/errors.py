@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from preflight.agent.records.burn import ErrorCounter
 from preflight.analysis.burn import Burnt, devices_of
-from preflight.analysis.findings import NODE, Finding, Skip, Unknown, fail, warn
+from preflight.analysis.findings import NODE, Finding, Skip, fail, warn
 from preflight.analysis.view import Node
 from preflight.facts import EVERYTHING
 from preflight.judging.declare import for_each, node_check
-from preflight.rules.burn.common import AFTER, NEEDS, each_device, replace_it
+from preflight.rules.burn.common import AFTER, NEEDS, each_device, need_sensors, replace_it
 from preflight.rules.gpu.xid import xid
 
 _RESEAT = "have the GPU and its baseboard reseated"
@@ -37,8 +37,7 @@ def errors(node: Node) -> Iterator[Finding]:
     def fine() -> str:
         burn, devices = node.facts.burn, devices_of(node)
         assert burn
-        if trouble := node.facts.troubles.get("gauges"):
-            raise Unknown(f"the GPUs' sensors could not be read: {trouble.detail}")
+        need_sensors(node)
         read: list[str] = sorted(set.intersection(*(set(each.gauges.rises if each.gauges else ()) for each in devices)))
         read += ["the kernel log"] * (logged is not None) + ["RDMA ports"] * bool(burn.counters_before)
         if not read:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from preflight.analysis.burn import Burnt, devices_by_kind, devices_of
 from preflight.analysis.findings import JOB, NODE, Finding, Status, Unknown, fail, unknown
+from preflight.analysis.rounds import VERBS
 from preflight.analysis.view import MIN_TO_COMPARE, Cluster, Node, remembered
 from preflight.facts import EVERYTHING
 from preflight.judging.declare import node_check
@@ -102,7 +103,7 @@ def _stopped(device: Burnt) -> Finding | None:
     state = device.state
     if not (state.trouble and gave_out(device)):
         return None
-    verb = {"hung": "hung", "crashed": "crashed", "error": "failed"}[state.trouble.kind]
+    verb = VERBS[state.trouble.kind]
     said = state.trouble.detail.partition("\n")[0][:300]
     peers = devices_by_kind(device.node.cluster)[device.kind]
     if any(peer.state.seconds > state.seconds and not peer.state.failed_alone for peer in peers):

@@ -4,11 +4,20 @@ from collections.abc import Callable, Iterator
 
 from preflight.agent.records.burn import Measure, Slowdown
 from preflight.analysis.burn import Burnt, Unit, against_peers, devices_of, units_of, usual_level, usually_kept
-from preflight.analysis.findings import JOB, NODE, Finding, Skip, Unknown, fail, warn
+from preflight.analysis.findings import JOB, NODE, Finding, Skip, fail, warn
 from preflight.analysis.view import Node
 from preflight.facts import EVERYTHING
 from preflight.judging.declare import node_check
-from preflight.rules.burn.common import AFTER, NEEDS, Judge, each_device, look_at_clocks, rate, wrong_results
+from preflight.rules.burn.common import (
+    AFTER,
+    NEEDS,
+    Judge,
+    each_device,
+    look_at_clocks,
+    need_sensors,
+    rate,
+    wrong_results,
+)
 from preflight.rules.burn.errors import errors
 from preflight.rules.burn.results import correct, memory
 
@@ -47,8 +56,7 @@ def throttle(node: Node) -> Iterator[Finding]:
     the last, its rate falls a tenth further than its peers' does. GPUs that all fall so far only warn."""
 
     def fine() -> str:
-        if trouble := node.facts.troubles.get("gauges"):
-            raise Unknown(f"the GPUs' sensors could not be read: {trouble.detail}")
+        need_sensors(node)
         units = units_of(node)
         if not all(unit.kept for unit in units):
             raise Skip("the run was too short to show a trend")
