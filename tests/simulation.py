@@ -33,10 +33,18 @@ class Agent(Session):
     async def ask(self, request, answer):
         return msgspec.json.decode(msgspec.json.encode(await self._answer(self._host, request)), type=answer)
 
+    async def close(self):
+        pass
+
+
+class _NoTransport:
+    async def close(self):
+        pass
+
 
 def fleet_of(job, answer, facts=None):
     """`answer` is given a host and a request. `facts` are those that count as gathered already."""
-    fleet = Fleet(job, [Host(host, host) for host in job.hosts], None, "ssh", lambda _: None)
+    fleet = Fleet(job, [Host(host, host) for host in job.hosts], _NoTransport(), "ssh", lambda _: None)
     if facts:
         fleet.facts, fleet.measurements = facts, facts.measurements
     fleet.sessions = {host: Agent(host, node, answer) for host, node in fleet.facts.nodes.items()}

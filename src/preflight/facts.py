@@ -85,7 +85,7 @@ class NodeFacts(Survey):
     burn: NodeBurn | None = None
 
 
-class Connection(Struct, omit_defaults=True):
+class Connection(Struct, omit_defaults=True, gc=False):
     source: str
     target: str
     ip: str
@@ -96,7 +96,7 @@ class Connection(Struct, omit_defaults=True):
     leaves_by: str | None = None  # the source's interface; asked only where it has several on one subnet
 
 
-class Transfer(Struct):
+class Transfer(Struct, gc=False):
     source: str
     target: str
     bytes_per_second: float
@@ -164,7 +164,7 @@ class Round(Struct):
 
     @property
     def passed(self) -> bool:
-        return all(self.ranks.values()) and all(rank.stage == "done" for rank in self.all_ranks)
+        return all(self.ranks.values()) and all(rank.stage == "done" for own in self.ranks.values() for rank in own)
 
 
 class Breakdown(Struct):
@@ -206,11 +206,17 @@ class Facts(Struct):
     nodes: dict[str, NodeFacts]
     measurements: Measurements
 
-    def copy(self) -> "Facts":
-        """That later steps don't change. They only ever set a field, or add to one."""
-        nodes = {host: NodeFacts(**_copied(vars(node))) for host, node in self.nodes.items()}
+    def copy(self, earlier: "Facts | None" = None) -> "Facts":
+        """That later steps don't change. They only ever set a field, or add to one.
+
+        It shares with an `earlier` copy the nodes that are as they were.
+        """
+        nodes, known = {}, earlier.nodes if earlier else {}
+        for host, node in self.nodes.items():
+            same = host in known and vars(known[host]) == vars(node)
+            nodes[host] = known[host] if same else NodeFacts(**_copied(vars(node)))
         return Facts(nodes, Measurements(**_copied(structs.asdict(self.measurements))))
 
 
 def _copied(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.copy() if isinstance(value, list | dict) else value for name, value in fields.items()}
+    return {name: value.copy() if type(value) in (list, dict) else value for name, value in fields.items()}

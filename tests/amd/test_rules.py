@@ -21,6 +21,7 @@ from preflight.facts import Round
 from preflight.job.spec import Task
 from preflight.report.anonymous import anonymised
 from preflight.report.model import Report
+from tests.fabric.simulation import SimulatedFabric
 from tests.facts import Scene
 from tests.lab.hardware import bus_id
 
@@ -278,3 +279,17 @@ def test_no_rule_asks_which_vendor_it_has():
     asking = re.compile(r"""vendor(\.key|\.name)? (==|!=|in|is) |["'](amd|nvidia)["']|\b(Amd|Nvidia)\b|facts\.amdgpu""")
     rules = Path(preflight.__file__).with_name("rules").rglob("*.py")
     assert [path.name for path in rules if asking.search(path.read_text())] == []
+
+
+def test_rdma_is_timed_from_the_hosts_memory_and_cuda_is_not_tried():
+    fabric = SimulatedFabric(3, 3, rails=1, smoke="auto")
+    for facts in fabric.nodes.values():
+        with_instincts(facts)
+        switch = ["pci0000:00", "0000:00:01.0", "0000:01:00.0"]
+        facts.gpu_bus.gpus[0].path, facts.adapters[0].pci_path = [*switch, bus_id(0)], [*switch, "0000:05:00.0"]
+    assert fabric.run() == []
+    assert {flow.gpu_ends for flow in fabric.report.measurements.rdma_flows} == {0}
+    assert (
+        "from host memory (preflight can't write from the memory of AMD's GPUs)"
+        in fabric.said("rdma.bandwidth").summary
+    )

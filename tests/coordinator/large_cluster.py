@@ -1,4 +1,4 @@
-"""A whole check of simulated nodes with eight GPUs and eight adapters: one fault that all share, and ten single ones."""
+"""A whole check of simulated nodes with eight GPUs and eight adapters, one shared fault and ten single ones."""
 
 import time
 from datetime import datetime, timezone
@@ -55,10 +55,11 @@ class LargeCluster:
     def check(self):
         fleet = fleet_of(self._fabric.job, self._answer)
         del fleet.sessions["n5"]
-        fleet.facts.nodes["n5"].failure = Failure("timeout", "no answer")
+        fleet.facts.nodes["n5"].failure = Failure("timeout", "timed out")
         for session in fleet.sessions.values():
             session.facts.reached = session.facts.started = True
         seconds = run_jumping(take_steps(fleet))
+        run_jumping(fleet.close())
         return build_report(fleet.job, fleet.facts, datetime.now(timezone.utc), seconds)
 
     async def _answer(self, host, request):

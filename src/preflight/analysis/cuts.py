@@ -1,7 +1,7 @@
 """The parts of the fabric that explain why pairs of nodes don't connect."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from preflight.analysis.attribution import Pair
 from preflight.analysis.fabric import Fabric
@@ -10,14 +10,17 @@ from preflight.analysis.routes import routes_of
 from preflight.analysis.suspects import Lane, Suspect
 from preflight.analysis.view import Cluster, remembered
 from preflight.analysis.wiring import names_of, rails_of, wiring_of
+from preflight.facts import RdmaTrial
 
 
 @remembered
 def tcp_cuts(cluster: Cluster) -> list[Suspect]:
+    """Where nothing works at all, a setting is likelier than a switch."""
     routes = routes_of(cluster)
     ports = {host: address.interface for host, address in routes.addresses.items()}
     chains = wiring_of(cluster).chains(dict.fromkeys(ports, ""))
-    return _explained([Lane(0, 1, ports, chains, *_ways(routes.results(routes.addresses)))])
+    lane = Lane(0, 1, ports, chains, *_ways(routes.results(routes.addresses)))
+    return lane.explain(lane.bad)[0] if lane.good and lane.bad else []
 
 
 @remembered
@@ -29,28 +32,28 @@ def rdma_cuts(cluster: Cluster) -> list[Suspect]:
     if all(fabric.results.values()):
         return []
     lanes, rails = [], rails_of(nodes)
-    for number, ports in enumerate(map(names_of, rails)):
-        results = {
-            (a, b): fabric.results[a, b]
-            or not trial.errors[trial.ports_a.index(ports[a])][trial.ports_b.index(ports[b])]
-            for (a, b), trial in fabric.trials.items()
-            if a != b and ports.get(a) in trial.ports_a and ports.get(b) in trial.ports_b
-        }
-        lanes.append(Lane(number, len(rails), ports, wiring_of(cluster).chains(ports), *_ways(results)))
-    return _explained(lanes)
+    failed = {ends: trial for ends, trial in fabric.trials.items() if not fabric.results[ends]}
+
+    def results(trials: Mapping[Pair, RdmaTrial], ports: Mapping[str, str]) -> Iterator[tuple[Pair, bool]]:
+        for (a, b), trial in trials.items():
+            if a != b and ports.get(a) in trial.ports_a and ports.get(b) in trial.ports_b:
+                error = trial.errors[trial.ports_a.index(ports[a])][trial.ports_b.index(ports[b])]
+                yield (a, b), fabric.results[a, b] or not error
+
+    names = list(map(names_of, rails))
+    if not any(worked for ports in names for _, worked in results(fabric.trials, ports)):
+        return []
+    for number, ports in enumerate(names):
+        if not all(worked for _, worked in results(failed, ports)):
+            ways = _ways(dict(results(fabric.trials, ports)))
+            lanes.append(Lane(number, len(rails), ports, wiring_of(cluster).chains(ports), *ways))
+    return [suspect for lane in lanes for suspect in lane.explain(lane.bad)[0]]
 
 
 def _ways(results: Mapping[Pair, bool]) -> Iterable[set[Way]]:
     """The good, then the bad. A connection needs both directions."""
     for wanted in (True, False):
         yield {way for (a, b), worked in results.items() if worked is wanted for way in ((a, b), (b, a))}
-
-
-def _explained(lanes: list[Lane]) -> list[Suspect]:
-    """Where nothing works at all, a setting is likelier than a switch."""
-    if not any(lane.good for lane in lanes):
-        return []
-    return [suspect for lane in lanes if lane.bad for suspect in lane.explain(lane.bad)[0]]
 
 
 @remembered

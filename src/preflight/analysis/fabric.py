@@ -6,7 +6,7 @@ from functools import cached_property
 
 from preflight.analysis import ports
 from preflight.analysis.attribution import Pair
-from preflight.analysis.view import Cluster, Node, remembered
+from preflight.analysis.view import Cluster, Node, lasting
 from preflight.facts import RdmaTrial
 from preflight.models.settings import integer
 
@@ -19,7 +19,7 @@ class Fabric:
     def __init__(self, cluster: Cluster, hosts: list[str], trials: list[RdmaTrial] | None = None) -> None:
         self._nodes = {host: cluster.all_nodes[host] for host in hosts}
         latest = {(trial.a, trial.b): trial for trial in (cluster.measurements.rdma if trials is None else trials)}
-        self.trials = {ends: trial for ends, trial in latest.items() if self._nodes.keys() >= set(ends)}
+        self.trials = {(a, b): trial for (a, b), trial in latest.items() if a in self._nodes and b in self._nodes}
         self.results: dict[Pair, bool] = {ends: not self.unserved(trial) for ends, trial in self.trials.items()}
 
     @cached_property
@@ -27,13 +27,26 @@ class Fabric:
         return {host: {nic.name for nic in ports.ports_that_matter(node)} for host, node in self._nodes.items()}
 
     @cached_property
-    def errors(self) -> dict[str, dict[str, Counter[str | None]]]:
-        """By host and port. None counts what got through."""
-        errors: dict[str, dict[str, Counter[str | None]]] = defaultdict(lambda: defaultdict(Counter))
+    def trials_of(self) -> dict[str, list[RdmaTrial]]:
+        """For each host that had any."""
+        found = defaultdict(list)
         for trial in self.trials.values():
+            for host in {trial.a, trial.b}:
+                found[host].append(trial)
+        return dict(found)
+
+    def tried_ports(self, host: str) -> list[str]:
+        sides = (trial.ports_a if trial.a == host else trial.ports_b for trial in self.trials_of.get(host, ()))
+        return list(dict.fromkeys(port for side in sides for port in side))
+
+    def _errors(self, host: str) -> dict[str, Counter[str | None]]:
+        """By port. None counts what got through."""
+        errors: dict[str, Counter[str | None]] = defaultdict(Counter)
+        for trial in self.trials_of.get(host, ()):
             for near, far, error in _links(trial):
-                errors[trial.a][near][error] += 1
-                errors[trial.b][far][error] += 1
+                for owner, port in ((trial.a, near), (trial.b, far)):
+                    if owner == host:
+                        errors[port][error] += 1
         return errors
 
     def unserved(self, trial: RdmaTrial) -> list[str]:
@@ -48,10 +61,12 @@ class Fabric:
         return sorted({port for ports, served in sides if len(ports & served) < rails for port in ports - served})
 
     def dead_ports(self, host: str) -> list[str]:
-        return [port for port, errors in self.errors[host].items() if None not in errors]
+        if all(map(_is_flawless, self.trials_of.get(host, ()))):
+            return []
+        return [port for port, errors in self._errors(host).items() if None not in errors]
 
     def why(self, host: str, ports: list[str]) -> str:
-        errors = sum((self.errors[host][port] for port in ports), Counter[str | None]())
+        errors = sum(map(self._errors(host).__getitem__, ports), Counter[str | None]())
         return next((error for error, _ in errors.most_common() if error and error != OTHER_LAYER), OTHER_LAYER)
 
     @property
@@ -111,19 +126,18 @@ class Fabric:
         return {host: {nic.name for nic in near[host]} or self.matter[host] for host in near}
 
 
-@remembered
+@lasting
 def gpu_slots(node: Node) -> tuple[int, ...]:
     """By local rank, its GPU's place on the bus."""
     return tuple(map(ports.bus_gpus(node).index, ports.job_gpus(node)))
 
 
-@remembered
 def _by_rank(node: Node) -> list[list[str]]:
     """The ports on each rank's own switch."""
-    return [[nic.name for nic in ports.nearest(gpu, node.open_rdma_ports)] for gpu in ports.job_gpus(node)]
+    return [[nic.name for nic in nics] for nics in ports.nearest_by_rank(node)]
 
 
-@remembered
+@lasting
 def _by_address(node: Node) -> dict[tuple[str, int], str]:
     placed = (nic for nic in ports.preferred_ports(node) if nic.adapter.pci_path)
     return {(nic.adapter.pci_path[-1], nic.port.number): nic.name for nic in placed}
@@ -131,7 +145,7 @@ def _by_address(node: Node) -> dict[tuple[str, int], str]:
 
 def _is_flawless(trial: RdmaTrial) -> bool:
     """As nearly all are, and then there is nothing to work out."""
-    return all(row.count(None) == len(row) for row in trial.errors)
+    return trial.errors == [[None] * len(trial.ports_b)] * len(trial.ports_a)
 
 
 def _working(trial: RdmaTrial) -> set[tuple[str, str]]:

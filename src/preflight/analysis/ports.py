@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from preflight.agent.records.gpu import PciGpu
-from preflight.analysis.view import Node, remembered
+from preflight.analysis.view import Node, lasting
 from preflight.models import hca
 from preflight.models.hca import AdapterPort
 
 
-@remembered
+@lasting
 def own_ports(node: Node) -> list[AdapterPort]:
     """In any state. A container's sysfs also shows the adapters that it wasn't given; a gate answers for them all."""
     every = list(hca.all_ports(node.facts.adapters or []))
@@ -25,13 +25,14 @@ def physical(ports: Iterable[AdapterPort]) -> list[AdapterPort]:
     return [nic for nic in ports if best[nic.cable] is nic]
 
 
+@lasting
 def bus_gpus(node: Node) -> list[PciGpu]:
     """The machine's, whichever the job has."""
     ids = set(node.bus_ids)
     return [gpu for gpu in node.facts.gpu_bus.gpus if gpu.bus_id in ids] if node.facts.gpu_bus else []
 
 
-@remembered
+@lasting
 def job_gpus(node: Node) -> list[PciGpu]:
     """By local rank."""
     by_id = {gpu.bus_id: gpu for gpu in bus_gpus(node)}
@@ -47,25 +48,33 @@ def beside(gpus: list[PciGpu], ports: Iterable[AdapterPort]) -> list[AdapterPort
 
 def nearest(gpu: PciGpu, ports: list[AdapterPort]) -> list[AdapterPort]:
     """Of those on the GPU's own switch. Of equally near ones, NCCL takes the fastest."""
-    ports = beside([gpu], ports)
+    if len(ports := beside([gpu], ports)) < 2:
+        return ports
     merit = {nic.name: (_common_depth(gpu.path, nic.adapter.pci_path), nic.gigabits) for nic in ports}
     best = max(merit.values(), default=None)
     return [nic for nic in ports if merit[nic.name] == best]
 
 
-@remembered
+@lasting
+def nearest_by_rank(node: Node) -> list[list[AdapterPort]]:
+    """The open ports on the own switch of each rank's GPU."""
+    return [nearest(gpu, node.open_rdma_ports) for gpu in job_gpus(node)]
+
+
+@lasting
 def preferred_ports(node: Node) -> list[AdapterPort]:
     """Those nearest the job's GPUs. A GPU whose own port is down goes through those of the job's other GPUs, and one
     that has none through the fastest, another GPU's if possible."""
     ports, gpus = node.open_rdma_ports or node.rdma_ports, job_gpus(node)
-    names = {nic.name for gpu in gpus for nic in nearest(gpu, ports)}
+    near = nearest_by_rank(node) if node.open_rdma_ports else [nearest(gpu, ports) for gpu in gpus]
+    names = {nic.name for nics in near for nic in nics}
     if not (names and all(beside([gpu], own_ports(node)) for gpu in gpus)):
         fastest = _fastest(ports)
         names |= {nic.name for nic in beside(bus_gpus(node), fastest) or fastest}
     return [nic for nic in ports if nic.name in names]
 
 
-@remembered
+@lasting
 def ports_that_matter(node: Node) -> list[AdapterPort]:
     """Those that the job names, or else those that NCCL prefers."""
     ports = node.open_rdma_ports or node.rdma_ports

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from preflight.analysis.pairing import Way
 from preflight.analysis.routes import routes_of
 from preflight.analysis.suspects import Lane, Suspect
-from preflight.analysis.view import MIN_TO_COMPARE, Cluster, remembered
+from preflight.analysis.view import MIN_TO_COMPARE, Cluster, Node, lasting, remembered
 from preflight.analysis.wiring import Wiring, wiring_of
 from preflight.models.hca import AdapterPort
 
@@ -36,8 +38,7 @@ class Peerage(NamedTuple):
     rail: int = 0  # of TCP, whose interfaces need not be alike
 
 
-@dataclass(slots=True)
-class Rate:
+class Rate(Struct, gc=False):
     """Noise only ever slows a flow, so its best is the truest."""
 
     peerage: Peerage
@@ -48,10 +49,13 @@ class Rate:
     error: str | None = None
 
     def add(self, bytes_per_second: float, alone: bool, exact: bool = True) -> None:
-        self.best = max(self.best, bytes_per_second)
-        self.in_company = self.in_company or (0 if alone else bytes_per_second)
-        self.tries_alone += alone
-        self.exact_alone += alone and exact
+        if bytes_per_second > self.best:
+            self.best = bytes_per_second
+        if alone:
+            self.tries_alone += 1
+            self.exact_alone += exact
+        elif not self.in_company:
+            self.in_company = bytes_per_second
 
     @property
     def is_sure(self) -> bool:
@@ -69,11 +73,14 @@ class Rates:
     @cached_property
     def _senders(self) -> dict[Peerage, list[float]]:
         """The best of each port while all sent at once, from the slowest up."""
-        best: dict[Peerage, dict[tuple[int, str], float]] = defaultdict(dict)
+        best: dict[Peerage, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
         for (rail, source, _), rate in self.flows.items():
-            own = best[rate.peerage]
-            own[rail, source] = max(own.get((rail, source), 0), rate.in_company)
-        return {peerage: sorted(own.values()) for peerage, own in best.items()}
+            own = best[rate.peerage][rail]
+            if rate.in_company >= own.get(source, 0):
+                own[source] = rate.in_company
+        return {
+            peerage: sorted(each for own in rails.values() for each in own.values()) for peerage, rails in best.items()
+        }
 
     @cached_property
     def usual(self) -> dict[Peerage, float]:
@@ -153,9 +160,8 @@ def tcp_rates(cluster: Cluster) -> Rates:
 @remembered
 def rdma_rates(cluster: Cluster) -> Rates:
     measured = {sent.source for sent in cluster.measurements.rdma_flows}
-    nodes = (node for node in cluster.nodes if node.name in measured)
-    nics = {(node.name, nic.name): nic for node in nodes for nic in node.open_rdma_ports}
-    lines = {end: _line(nic) for end, nic in nics.items()}
+    nodes = [node for node in cluster.nodes if node.name in measured]
+    lines = {node.name: _lines(node) for node in nodes}
     share = _IN_A_BURN if cluster.job.burn_seconds else _IN_A_CHECK
 
     @cache
@@ -165,15 +171,23 @@ def rdma_rates(cluster: Cluster) -> Rates:
     flows: dict[Flow, Rate] = {}
     ports: dict[int, dict[str, str]] = defaultdict(dict)
     for sent in cluster.measurements.rdma_flows:
-        near, far = lines.get((sent.source, sent.source_port)), lines.get((sent.target, sent.target_port))
-        if near is None or far is None:
+        rail, source, target = sent.rail, sent.source, sent.target
+        try:
+            near, far = lines[source][sent.source_port], lines[target][sent.target_port]
+        except KeyError:  # a node that was lost since
             continue
-        ports[sent.rail][sent.source], ports[sent.rail][sent.target] = sent.source_port, sent.target_port
-        if (flow := Flow(sent.rail, sent.source, sent.target)) not in flows:
-            flows[flow] = Rate(peerage(min(near, far), sent.gpu_ends, sent.source == sent.target))
-        flows[flow].add(sent.bytes_per_second, sent.alone, not sent.lower_bound)
-        flows[flow].error = sent.error or flows[flow].error
-    return Rates(flows, ports, wiring_of(cluster), True, dict(_ceilings(nics.values())))
+        ports[rail][source], ports[rail][target] = sent.source_port, sent.target_port
+        first = Rate(peerage(near if near < far else far, sent.gpu_ends, source == target))
+        rate = flows.setdefault(Flow(rail, source, target), first)
+        rate.add(sent.bytes_per_second, sent.alone, not sent.lower_bound)
+        rate.error = sent.error or rate.error
+    ceilings = _ceilings(nic for node in nodes for nic in node.open_rdma_ports)
+    return Rates(flows, ports, wiring_of(cluster), True, dict(ceilings))
+
+
+@lasting
+def _lines(node: Node) -> dict[str, float]:
+    return {nic.name: _line(nic) for nic in node.open_rdma_ports}
 
 
 def _line(nic: AdapterPort) -> float:

@@ -40,7 +40,10 @@ class Routes:
                 if node.context:  # without its identity, nobody can tell that the right peer answered
                     self.choices[node.name] = node.nccl_choice if self.nccl else node.gloo_choice
         self.addresses = {host: choice.first for host, choice in self.choices.items() if choice.first}
-        self._latest = {(tried.source, tried.target, tried.ip): tried for tried in cluster.measurements.connections}
+
+    @cached_property
+    def _latest(self) -> dict[tuple[str, str, str], Connection]:
+        return {(tried.source, tried.target, tried.ip): tried for tried in self.cluster.measurements.connections}
 
     def connection(self, source: str, target: str, address: Address) -> Connection | None:
         return self._latest.get((source, target, address.ip))
@@ -52,6 +55,13 @@ class Routes:
 
     def results(self, addresses: Addresses) -> dict[Pair, bool]:
         """A pair works if both directions do."""
+        return self._of_the_job if addresses == self.addresses else self._results(addresses)
+
+    @cached_property
+    def _of_the_job(self) -> dict[Pair, bool]:
+        return self._results(self.addresses)
+
+    def _results(self, addresses: Addresses) -> dict[Pair, bool]:
         outcomes: dict[Pair, list[bool]] = defaultdict(list)
         for tried in self.connections(addresses):
             outcomes[attribution.pair(tried.source, tried.target)].append(tried.outcome == "ok")

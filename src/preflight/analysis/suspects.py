@@ -65,8 +65,12 @@ class Lane:
     bad: Collection[Way]
 
     def parts(self, way: Way) -> Iterator[Part]:
-        yield from (Part(Element.SENDER, way[0]), Part(Element.RECEIVER, way[1]), Part(Element.RAIL))
-        near, far = self.chains.get(way[0], ()), self.chains.get(way[1], ())
+        yield from (Part(Element.SENDER, way[0]), Part(Element.RECEIVER, way[1]))
+        yield from self._between(self.chains.get(way[0], ()), self.chains.get(way[1], ()))
+
+    @staticmethod
+    def _between(near: Chain, far: Chain) -> Iterator[Part]:
+        yield Part(Element.RAIL)
         yield from (Part(Element.OUT_OF_LEAF, leaf) for leaf in near[:1])
         yield from (Part(Element.INTO_LEAF, leaf) for leaf in far[:1])
         if near and near == far:
@@ -86,7 +90,13 @@ class Lane:
 
     @cached_property
     def cleared(self) -> set[Part]:
-        return {part for way in self.good if way[0] != way[1] for part in self.parts(way)}
+        ways = [(a, b) for a, b in self.good if a != b]
+        routes = {(self.chains.get(a, ()), self.chains.get(b, ())) for a, b in ways}
+        return {
+            *(Part(Element.SENDER, host) for host in {a for a, _ in ways}),
+            *(Part(Element.RECEIVER, host) for host in {b for _, b in ways}),
+            *(part for route in routes for part in self._between(*route)),
+        }
 
     @cached_property
     def beneath(self) -> Mapping[str, list[str]]:

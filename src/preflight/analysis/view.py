@@ -5,13 +5,14 @@ A view never changes, and remembers what has been worked out from it. New facts 
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, wraps
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from preflight.agent.records.gpu import Gpu
 from preflight.agent.records.network import Network
-from preflight.agent.records.node import Context, HostResources
+from preflight.agent.records.node import Context, HostResources, Survey
 from preflight.agent.records.ranks import Rank
 from preflight.agent.records.rdma import Adapter
 from preflight.analysis.findings import Skip, Unknown
@@ -32,6 +33,7 @@ V = TypeVar("V", "Cluster", "Node")
 MEASUREMENTS_TO_ACCUSE = 3  # of slowness
 MIN_TO_COMPARE = 3  # of two that differ, neither is the odd one
 _NO_INTERFACE_RESULTS = (3, 5)  # of ncclGetUniqueId, before and since 2.24.3
+_surveyed = attrgetter("nccl", *(each.name for each in fields(Survey) if each.name != "gpudirect"))
 
 
 def majority(values: Iterable[H]) -> H | None:
@@ -56,11 +58,38 @@ def remembered(derive: Callable[[V], T]) -> Callable[[V], T]:
     return recall
 
 
+def lasting(derive: Callable[["Node"], T]) -> Callable[["Node"], T]:
+    """For what follows from the job and the nodes' surveys alone. Later views keep it, so it must hold no view."""
+
+    @wraps(derive)
+    def recall(node: "Node") -> T:
+        if derive not in node.kept:
+            node.kept[derive] = derive(node)
+        result: T = node.kept[derive]
+        return result
+
+    return recall
+
+
 @dataclass(frozen=True, eq=False)
 class Cluster:
     job: Job
     facts: Facts
     derived: dict[object, Any] = field(default_factory=dict)
+    kept: dict[str, dict[object, Any]] = field(default_factory=lambda: defaultdict(dict))  # by host
+
+    def later(self, facts: Facts) -> "Cluster":
+        """A view of these facts as they are now."""
+        now, before = facts.copy(self.facts), self.facts.nodes
+        if all(node is before[host] or _surveyed(node) == _surveyed(before[host]) for host, node in now.nodes.items()):
+            return Cluster(self.job, now, kept=self.kept)
+        return Cluster(self.job, now)
+
+    def forget(self) -> None:
+        """A view and its nodes hold each other, and would else last until the collector's next full pass."""
+        self.derived.clear()
+        for name in vars(self).keys() - {each.name for each in fields(self)}:
+            del vars(self)[name]
 
     @property
     def measurements(self) -> Measurements:
@@ -68,7 +97,7 @@ class Cluster:
 
     @cached_property
     def all_nodes(self) -> Mapping[str, "Node"]:
-        return {host: Node(host, self.facts.nodes[host], self, self.job) for host in self.job.hosts}
+        return {host: Node(host, self.facts.nodes[host], self, self.job, self.kept[host]) for host in self.job.hosts}
 
     @cached_property
     def nodes(self) -> Sequence["Node"]:
@@ -155,6 +184,7 @@ class Node:
     facts: NodeFacts
     cluster: Cluster
     job: Job
+    kept: dict[object, Any] = field(default_factory=dict)
     derived: dict[object, Any] = field(default_factory=dict)
 
     @property
@@ -162,6 +192,7 @@ class Node:
         return self.facts.started and self.facts.failure is None
 
     @cached_property
+    @lasting
     def rules(self) -> NodeRules:
         return self.job.profile.rules_for(self.name)
 
@@ -191,7 +222,7 @@ class Node:
     def twin(self) -> "Node | None":
         """An earlier node that is this very machine, under another name."""
         first = self.cluster.first_names[self.context.identity]
-        return None if first is self else first
+        return None if first.name == self.name else first
 
     @property
     def network(self) -> Network:
@@ -202,15 +233,18 @@ class Node:
         return self.need(self.facts.host, "host")
 
     @cached_property
+    @lasting
     def nccl_version(self) -> settings.Version:
         return settings.version_of(self.facts.nccl.version if self.facts.nccl else None)
 
     @cached_property
+    @lasting
     def settings(self) -> dict[str, Variable]:
         given = sourced(self.facts.env, "the rank's environment") if self.job.seating else self.job.env
         return settings.effective(given, self.facts.env, self.facts.nccl_files, self.nccl_version)
 
     @cached_property
+    @lasting
     def env(self) -> dict[str, str]:
         return {name: variable.value for name, variable in self.settings.items()}
 
@@ -221,6 +255,7 @@ class Node:
         return f"{name}={variable.value if plain else repr(variable.value)} (from {variable.source})"
 
     @cached_property
+    @lasting
     def nccl_choice(self) -> interfaces.Choice:
         """Our model's, unless the job's own library said otherwise."""
         addresses = self.network.addresses
@@ -232,12 +267,14 @@ class Node:
         return interfaces.Choice((said[0],)) if said and said[0] != modelled.first else modelled
 
     @cached_property
+    @lasting
     def gloo_choice(self) -> interfaces.Choice:
         value = self.env.get("GLOO_SOCKET_IFNAME", "")
         own_name = self.need(self.facts.own_name, "own_name") if len(value) < 2 else None
         return interfaces.gloo_choice(self.network.addresses, own_name, value)
 
     @cached_property
+    @lasting
     def own_vendor(self) -> Vendor | None:
         return next((vendor for vendor in VENDORS.values() if vendor.is_in_sight(self.facts)), None)
 
@@ -252,11 +289,13 @@ class Node:
         """Or at least their driver."""
         return self.own_vendor is not None
 
-    @property
+    @cached_property
+    @lasting
     def driver(self) -> DriverReading | None:
         return self.vendor.reading(self.facts)
 
-    @property
+    @cached_property
+    @lasting
     def unchecked_accelerators(self) -> str:
         """Those of other makers, in words."""
         names = Counter(self.facts.gpu_bus.unchecked if self.facts.gpu_bus else ())
@@ -266,7 +305,8 @@ class Node:
     def has_only_unchecked_accelerators(self) -> bool:
         return bool(self.unchecked_accelerators) and not (self.bus_ids or self.own_gpus)
 
-    @property
+    @cached_property
+    @lasting
     def bus_ids(self) -> list[str]:
         """GPUs on the PCI bus, less those that another driver has, and cards of a model that ours doesn't take."""
         bus = self.facts.gpu_bus
@@ -276,7 +316,8 @@ class Node:
         driven = {gpu.device_id for gpu in bus.gpus if gpu.driver == module}
         return [g.bus_id for g in bus.gpus if g.driver in (module, None) and (not driven or g.device_id in driven)]
 
-    @property
+    @cached_property
+    @lasting
     def confined(self) -> bool:
         """Whether a container or a cgroup may be hiding GPUs. One that was given them all hides none."""
         bus, context = self.facts.gpu_bus, self.facts.context
@@ -304,20 +345,24 @@ class Node:
         return self.own_gpus
 
     @cached_property
+    @lasting
     def own_gpus(self) -> list[Gpu]:
         return self.vendor.own_gpus(self.facts)
 
     @cached_property
+    @lasting
     def visibility(self) -> Visibility:
         return self.vendor.visible(self.env, self.facts)
 
-    @property
+    @cached_property
+    @lasting
     def jobs_gpus(self) -> list[Gpu]:
         """Those on which the ranks would land."""
         used = {device.gpu.index for device in self.visibility.devices[: self.ranks]}
         return [gpu for gpu in self.own_gpus if gpu.index in used]
 
-    @property
+    @cached_property
+    @lasting
     def ranks(self) -> int:
         given = self.job.nproc_per_node or self.job.ranks_by_host.get(self.name)
         return given or len(self.visibility.devices) or (1 if self.cluster.multi_node else 2)
@@ -330,7 +375,8 @@ class Node:
             raise Skip("no RDMA adapter")
         return adapters
 
-    @property
+    @cached_property
+    @lasting
     def has_efa(self) -> bool:
         return plugins.fabric_of(self.facts) is plugins.EFA
 
@@ -343,24 +389,35 @@ class Node:
         """This node's ranks in each all-reduce that it took part in."""
         return self.cluster.ranks_by_host.get(self.name, [])
 
+    @cached_property
+    def _uuids_by_rank(self) -> dict[int, set[str]]:
+        said = defaultdict(set)
+        for rank in (rank for ranks in self.rounds for rank in ranks):
+            if rank.gpu_uuid is not None:
+                said[rank.local_rank].add(rank.gpu_uuid)
+        return said
+
     def gpu_of(self, local_rank: int) -> Gpu | None:
         """The card that CUDA gave this rank, by the rank's own word where there is one: CUDA's order isn't NVML's."""
-        said = {rank.gpu_uuid for ranks in self.rounds for rank in ranks if rank.local_rank == local_rank}
-        for gpu in self.own_gpus:
+        said = self._uuids_by_rank.get(local_rank, set())
+        for gpu in self.own_gpus if said else ():
             if any(uuid and uuid.partition("-")[2] in said for uuid in (gpu.uuid, *gpu.mig_uuids)):
                 return gpu
         return next((device.gpu for device in self.visibility.devices[local_rank:]), None)
 
     @cached_property
+    @lasting
     def admitted_rdma_ports(self) -> list[hca.AdapterPort]:
         """In any state. A gate can't see the plugins that jobs will bring."""
         return hca.admitted(self.facts, self.env, self.nccl_version, assume_plugin=self.job.node_only)
 
     @cached_property
+    @lasting
     def rdma_ports(self) -> list[hca.AdapterPort]:
         """Those that NCCL would use, if verbs can open them."""
         return [nic for nic in self.admitted_rdma_ports if nic.active]
 
     @cached_property
+    @lasting
     def open_rdma_ports(self) -> list[hca.AdapterPort]:
         return hca.opened(self.rdma_ports, self.facts.verbs, self.nccl_version)

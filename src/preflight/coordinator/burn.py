@@ -77,8 +77,8 @@ class _Load:
             fleet.facts.nodes[host].burn = burn
         await asyncio.gather(*map(self._look_at, hosts))
         collectives, proof = "burn_collectives" in fleet.wanted, rounds.proof(fleet.measurements.rounds)
-        together = [host for host in hosts if collectives and proof and host in proof.ranks]
-        apart = [host for host in hosts if host not in together]
+        proven = proof.ranks if collectives and proof else {}
+        together, apart = [host for host in hosts if host in proven], [host for host in hosts if host not in proven]
         watching = [asyncio.ensure_future(each) for each in (self._tell_progress(), *map(self._watch, hosts))]
         try:
             await asyncio.gather(self._load(together, True), *(self._load([host], False) for host in apart))

@@ -83,15 +83,17 @@ class Fleet:
 
     def view(self) -> Cluster:
         """Of the facts so far. It keeps what a check has found until that check's facts change, or a node is lost."""
-        earlier, self._latest = self._latest, Cluster(self.job, self.facts.copy())
+        earlier, self._latest = self._latest, self._latest.later(self.facts)
         if len(earlier.nodes) == len(self._latest.nodes):
             settled = earlier.derived.keys() & self.ready()
             self._latest.derived.update({check: earlier.derived[check] for check in settled})
+        earlier.forget()
         return self._latest
 
     def ready(self, *so_far: str) -> list[Check]:
         """The checks whose facts are in. `so_far` are those of the running step that are to count already."""
-        return [check for check in self.checks if {*self.gathered, *so_far}.issuperset(check.needs)]
+        gathered = {*self.gathered, *so_far}
+        return [check for check in self.checks if gathered.issuperset(check.needs)]
 
     def nodes_for(self, fact: str) -> list[Node]:
         """Those on which a check that needs it isn't moot."""
@@ -102,6 +104,7 @@ class Fleet:
         await asyncio.gather(*(work(node, self.sessions[node.name]) for node in self.view().nodes))
 
     async def close(self) -> None:
+        self._latest.forget()
         for task in self.importing_torch.values():
             task.cancel()
         await asyncio.gather(*(session.close() for session in self.sessions.values()))

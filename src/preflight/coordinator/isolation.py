@@ -6,7 +6,8 @@ side, and the number of rounds is at most logarithmic. The members are nodes, or
 """
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from preflight.analysis.attribution import without_links
@@ -113,10 +114,14 @@ def _next_pairs(diagnosis: Diagnosis) -> list[Group]:
     pairs: list[Group] = []
     busy: set[str] = set()
 
-    def match(member: str, partners: Sequence[str]) -> None:
+    def match(member: str, partners: deque[str]) -> None:
+        while partners and partners[0] in busy:  # or each member would go through all that are taken
+            partners.popleft()
+        if member in busy:
+            return
         tried = diagnosis.failed_with[member]
         partner = next((other for other in partners if not (other == member or other in busy or other in tried)), None)
-        if member not in busy and partner is not None:
+        if partner is not None:
             pairs.append((member, partner))
             busy.update(pairs[-1])
 
@@ -124,13 +129,14 @@ def _next_pairs(diagnosis: Diagnosis) -> list[Group]:
         if busy.isdisjoint(link):
             pairs.append(link)
             busy.update(link)
-    proven = [member for member in diagnosis.members if member in diagnosis.proven]
+    proven = deque(member for member in diagnosis.members if member in diagnosis.proven)
     for member in diagnosis.suspects:
         match(member, proven)
     # With nobody proven, more pairings would only repeat a failure that is everywhere.
     hopeful = [member for member in diagnosis.suspects if len(diagnosis.failed_with[member]) < PARTNERS_TO_CONVICT]
+    free = deque(hopeful)
     for member in hopeful:
-        match(member, hopeful)
+        match(member, free)
     if not pairs and len(diagnosis.members) == 2 and list(diagnosis.pair_failures.values()) == [1]:
         pairs.append(tuple(diagnosis.members))  # the whole was this pair, and one failure may be chance
     return pairs

@@ -4,6 +4,7 @@ A start-up that hangs looks just like one that is slow, so only a start-up that 
 A transfer that hangs is told at once: every rank has launched its kernel, and 256 KiB take milliseconds.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import get_args
 
@@ -25,8 +26,59 @@ _RESULT_SECONDS_PER_RANK = 0.01
 _GLOO_SECONDS = 10
 _GLOO_SECONDS_PER_RANK = 0.25  # it connects every pair of ranks
 
+_LEARNT: tuple[Stage, ...] = ("first collective", "collectives", "bandwidth")
 
-def patience(backend: Backend, group: Mapping[str, list[int]], earlier: list[Round]) -> dict[Stage, float]:
+
+class Precedents:
+    """The rounds so far, filed so that a small group needn't go through those of all others."""
+
+    def __init__(self) -> None:
+        self.by_host: dict[str, list[Round]] = defaultdict(list)
+        self._order: dict[int, int] = {}  # by each round's id
+        self._ever_larger: dict[Stage, list[Round]] = defaultdict(list)  # the first of each size to get through it
+
+    def add(self, round_: Round) -> None:
+        self._order[id(round_)] = len(self._order)
+        for host in round_.ranks:
+            self.by_host[host].append(round_)
+        for stage in _LEARNT if round_.purpose != "gpu" and not round_.switch else ():
+            known = self._ever_larger[stage]
+            if (not known or len(round_.ranks) > len(known[-1].ranks)) and _took_its_master(round_, stage):
+                known.append(round_)
+
+    def longest_seen(self, stage: Stage, hosts: Collection[str]) -> float | None:
+        """What the stage took at most, if each of these hosts has got through it, and so has a group as large."""
+        group = tuple(hosts)
+        # With a path turned off it may be quicker. That counts only for the group that has failed with the path on.
+        switched = {id(each): each for each in self.by_host[group[0]] if each.switch and each.hosts == group}
+        as_large = [
+            each
+            for each in (*self._ever_larger[stage], *switched.values())
+            if each.purpose != "gpu" and len(each.ranks) >= len(group) and _took_its_master(each, stage)
+        ]
+        if not as_large:
+            return None
+        longest = max(_took_its_master(min(as_large, key=lambda each: self._order[id(each)]), stage))
+        for host in group:
+            alike = (each for each in self.by_host[host] if each.purpose != "gpu")
+            seen = [s for each in alike if not each.switch or id(each) in switched for s in _took(each, host, stage)]
+            if not seen:
+                return None
+            longest = max(longest, *seen)
+        return longest
+
+
+def _took(round_: Round, host: str, stage: Stage) -> list[float]:
+    """Each of the host's ranks, if all got through."""
+    seconds = [rank.seconds[stage] for rank in round_.ranks[host] if stage in rank.seconds]
+    return seconds if len(seconds) == len(round_.ranks[host]) else []
+
+
+def _took_its_master(round_: Round, stage: Stage) -> list[float]:
+    return _took(round_, next(iter(round_.ranks)), stage)
+
+
+def patience(backend: Backend, group: Mapping[str, list[int]], earlier: Precedents) -> dict[Stage, float]:
     ranks = sum(map(len, group.values()))
     if backend == "nccl":
         seconds = _for_nccl(group, ranks, earlier)
@@ -36,31 +88,16 @@ def patience(backend: Backend, group: Mapping[str, list[int]], earlier: list[Rou
     return seconds | {"waiting": 3 * seconds["cuda"], "launched": 3 * seconds["first collective"]}
 
 
-def _for_nccl(hosts: Collection[str], ranks: int, earlier: list[Round]) -> dict[Stage, float]:
+def _for_nccl(hosts: Collection[str], ranks: int, earlier: Precedents) -> dict[Stage, float]:
     seconds: dict[Stage, float] = dict.fromkeys(get_args(Stage), STARTUP_SECONDS)
     seconds["bandwidth"] = _BANDWIDTH_SECONDS
     result = _RESULT_SECONDS_BETWEEN_NODES if len(hosts) > 1 else _RESULT_SECONDS
-    own = [rank for round_ in earlier for host in hosts for rank in round_.ranks.get(host, ())]
-    if any(rank.stage != "done" for rank in own):
-        for stage in ("first collective", "collectives", "bandwidth"):
-            if (seen := _longest_seen(stage, hosts, earlier)) is not None:
+    reached = {rank.stage for host in hosts for round_ in earlier.by_host[host] for rank in round_.ranks[host]}
+    if reached - {"done"}:
+        for stage in _LEARNT:
+            if (seen := earlier.longest_seen(stage, hosts)) is not None:
                 seconds[stage] = min(seconds[stage], max(_SHORTEST_SECONDS, _TIMES_AS_LONG * seen))
-    if any(rank.stage == "first result" for rank in own):
+    if "first result" in reached:
         result = _RESULT_SECONDS_AGAIN  # the first to stop there had the time to say why
     seconds = {stage: limit + _STARTUP_SECONDS_PER_RANK * ranks for stage, limit in seconds.items()}
     return seconds | {"first result": result + _RESULT_SECONDS_PER_RANK * ranks}
-
-
-def _longest_seen(stage: Stage, hosts: Collection[str], earlier: list[Round]) -> float | None:
-    """What the stage took at most, if each of these hosts has got through it, and so has a group as large."""
-
-    def took(round_: Round, host: str) -> list[float]:
-        ranks = round_.ranks.get(host, ())
-        return [rank.seconds[stage] for rank in ranks] if all(stage in rank.seconds for rank in ranks) else []
-
-    # With a path turned off it may be quicker. That counts only for the group that has failed with the path on.
-    alike = [each for each in earlier if each.purpose != "gpu" and (not each.switch or each.hosts == tuple(hosts))]
-    as_large = (took(round_, next(iter(round_.ranks))) for round_ in alike if len(round_.ranks) >= len(hosts))
-    seen = [[seconds for round_ in alike for seconds in took(round_, host)] for host in hosts]
-    seen.append(next(filter(None, as_large), []))
-    return max(map(max, seen)) if all(seen) else None

@@ -9,7 +9,7 @@ from preflight.agent.records.ranks import EndRound, OpenStore, Rank, RunRanks
 from preflight.analysis.routes import Routes, routes_of
 from preflight.analysis.speed import profile_floor
 from preflight.coordinator.fleet import Fleet
-from preflight.coordinator.patience import STARTUP_SECONDS, patience
+from preflight.coordinator.patience import STARTUP_SECONDS, Precedents, patience
 from preflight.coordinator.session import NoAnswer
 from preflight.facts import Purpose, Round
 from preflight.job.spec import Backend
@@ -25,6 +25,7 @@ class RoundRunner:
         self._fleet, self._backend = fleet, backend
         self._routes = routes_of(fleet.view())
         self._numbers = itertools.count()
+        self.earlier = Precedents()
 
     def local_ranks(self, host: str) -> list[int]:
         return list(range(self._routes.cluster.all_nodes[host].ranks))
@@ -45,6 +46,7 @@ class RoundRunner:
         async def take_part(host: str) -> bool:
             try:
                 result.ranks[host] = await sessions[host].ask(plans[host], list[Rank])
+                _share_repeats(result.ranks[host])
             except NoAnswer as error:
                 result.errors[host] = str(error)
             return bool(result.ranks[host]) and all(rank.stage == "done" for rank in result.ranks[host])
@@ -61,6 +63,7 @@ class RoundRunner:
                 part.cancel()
         result.seconds = round(time.monotonic() - started, 3)
         self._fleet.measurements.rounds.append(result)
+        self.earlier.add(result)
         return result
 
     def _plans(
@@ -68,7 +71,7 @@ class RoundRunner:
     ) -> dict[str, RunRanks]:
         job = self._fleet.job
         world_size = sum(map(len, group.values()))
-        seconds = patience(self._backend, group, self._fleet.measurements.rounds)
+        seconds = patience(self._backend, group, self.earlier)
         sizes = _SIZES[self._backend] if "timings" in self._fleet.wanted else []
         if sizes and job.sweep and purpose == "whole":
             sizes = [1 << power for power in range(10, _LARGEST_POWER_OF_SWEEP[self._backend] + 1)]
@@ -92,6 +95,13 @@ class RoundRunner:
             )
             for (host, local_ranks), first_rank in zip(group.items(), first_ranks, strict=False)
         }
+
+
+def _share_repeats(ranks: list[Rank]) -> None:
+    """Ranks agree on their timings, which would otherwise be half of what a round holds."""
+    for earlier, rank in itertools.pairwise(ranks):
+        if (rank.timings, rank.collectives) == (earlier.timings, earlier.collectives):
+            rank.timings, rank.collectives = earlier.timings, earlier.collectives
 
 
 def store_ip(routes: Routes, master: str, host: str) -> str:

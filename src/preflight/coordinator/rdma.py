@@ -1,10 +1,9 @@
 """Real RDMA traffic between nodes. Every port meets every port, so rails are found by what reaches what."""
 
 import asyncio
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from preflight.agent.records.rdma import ConnectQueues, ExerciseQueues, OpenQueues, QueueAddress, QueueSpec
@@ -12,28 +11,43 @@ from preflight.agent.records.wire import Record, Trouble
 from preflight.analysis import attribution, pairing
 from preflight.analysis.attribution import Pair
 from preflight.analysis.fabric import OTHER_LAYER, Fabric
-from preflight.analysis.view import Cluster, Node
+from preflight.analysis.view import Cluster, Node, lasting
 from preflight.analysis.wiring import names_of, rails_of, wiring_of
 from preflight.coordinator import sweep
 from preflight.coordinator.fleet import Fleet, step
 from preflight.coordinator.session import NoAnswer
 from preflight.facts import NOTHING, RdmaTrial
 from preflight.models import gid
-from preflight.models.hca import AdapterPort
 from preflight.models.settings import integer
 
 T = TypeVar("T")
 
 _ALL_PAIRS_UP_TO = 8  # a pair of nodes with eight ports each takes 64 queue pairs
 _PEERS_AT_ONCE = 8
+_PAIRS_AT_ONCE = 2048  # the addresses of their queue pairs take 60 MB here
 
 
 @dataclass
-class _End:
-    host: str
-    spec: QueueSpec
-    address: QueueAddress | None = None
-    error: str | None = None
+class _Queues:
+    """A host's queue pairs in one batch. Each list is by their number."""
+
+    specs: list[QueueSpec] = field(default_factory=list)
+    far_ends: list[tuple["_Queues", int]] = field(default_factory=list)
+    addresses: list[QueueAddress] = field(default_factory=list)
+    errors: list[str | None] = field(default_factory=list)
+    answers: bool = True
+
+    def error(self, number: int) -> str | None:
+        far, theirs = self.far_ends[number]
+        return self.errors[number] or far.errors[theirs]
+
+    def ready(self) -> list[int]:
+        """Those that have failed at neither end."""
+        return [
+            number
+            for number, (far, theirs) in enumerate(self.far_ends)
+            if far.answers and not (self.errors[number] or far.errors[theirs])
+        ]
 
 
 @step(adds=["rdma"], disturbs=NOTHING)
@@ -79,12 +93,22 @@ async def _sweep(fleet: Fleet, nodes: dict[str, Node]) -> None:
         await _try(fleet, nodes, [ends for ends, worked in new.items() if not worked])
 
 
-def queue_spec(node: Node, nic: AdapterPort) -> QueueSpec:
-    return QueueSpec(nic.adapter.name, nic.port.number, gid.index(nic.port, node.env, node.nccl_version))
+@lasting
+def queue_specs(node: Node) -> dict[str, QueueSpec]:
+    """By the name of each open port."""
+    return {
+        nic.name: QueueSpec(nic.adapter.name, nic.port.number, gid.index(nic.port, node.env, node.nccl_version))
+        for nic in node.open_rdma_ports
+    }
 
 
 def connect_request(node: Node, peers: list[QueueAddress | None]) -> ConnectQueues:
-    return ConnectQueues(peers, *(max(0, integer(node.env.get(f"NCCL_IB_{name}"), 0)) for name in ("SL", "TC", "PKEY")))
+    return ConnectQueues(peers, *_service(node))
+
+
+@lasting
+def _service(node: Node) -> list[int]:
+    return [max(0, integer(node.env.get(f"NCCL_IB_{name}"), 0)) for name in ("SL", "TC", "PKEY")]
 
 
 async def _try(fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
@@ -95,67 +119,76 @@ async def _try(fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
         for a, b in pairs:
             (now if max(load[a], load[b]) < _PEERS_AT_ONCE else later).append((a, b))
             load[a], load[b] = load[a] + 1, load[b] + 1
-        await _Batch(fleet, nodes, now).run()
+        for start in range(0, len(now), _PAIRS_AT_ONCE):
+            await _Batch(fleet, nodes, now[start : start + _PAIRS_AT_ONCE]).run()
         pairs = later
 
 
 class _Batch:
     def __init__(self, fleet: Fleet, nodes: dict[str, Node], pairs: list[Pair]) -> None:
-        self._fleet, self._nodes, self._pairs = fleet, nodes, pairs
-        self._unanswered: set[str] = set()
+        self._fleet, self._nodes = fleet, nodes
         self._need_route_header: set[str] = set()
-        self._links: dict[tuple[str, str, str, str], tuple[_End, _End]] = {}
-        self._ends: dict[str, list[tuple[_End, _End]]] = defaultdict(list)  # by host: its end, and the far one
-        for a, b in pairs:
-            for near, far in itertools.product(nodes[a].open_rdma_ports, nodes[b].open_rdma_ports):
-                if near.port.link_layer == far.port.link_layer:
-                    ends = self._links[a, b, near.name, far.name] = (self._end(a, near), self._end(b, far))
-                    self._ends[a].append(ends)
-                    self._ends[b].append(ends[::-1])
+        self._queues: dict[str, _Queues] = defaultdict(_Queues)
+        self._numbers = {(a, b): self._join(a, b) for a, b in pairs}
 
-    def _end(self, host: str, nic: AdapterPort) -> _End:
-        return _End(host, queue_spec(self._nodes[host], nic))
+    def _join(self, a: str, b: str) -> list[list[int | None]]:
+        """By port of a and then of b, the number of a's queue pair, if the two have one link layer."""
+        mine, theirs, far_ports = self._queues[a], self._queues[b], self._ports(b)
+        numbers: list[list[int | None]] = []
+        for near, layer in self._ports(a):
+            row: list[int | None] = []
+            numbers.append(row)
+            for far, far_layer in far_ports:
+                if layer != far_layer:
+                    row.append(None)
+                    continue
+                row.append(number := len(mine.specs))
+                mine.specs.append(near)
+                mine.far_ends.append((theirs, len(theirs.specs)))
+                theirs.specs.append(far)
+                theirs.far_ends.append((mine, number))
+        return numbers
+
+    def _ports(self, host: str) -> list[tuple[QueueSpec, str | None]]:
+        node = self._nodes[host]
+        layers = (nic.port.link_layer for nic in node.open_rdma_ports)
+        return list(zip(queue_specs(node).values(), layers, strict=True))
 
     async def run(self) -> None:
+        queues = self._queues
+        for own in queues.values():
+            own.errors = [None] * len(own.specs)
         for stage in (self._open, self._connect, self._exercise):
-            await asyncio.gather(*(stage(host) for host in self._ends if host not in self._unanswered))
-        for a, b in self._pairs:
-            if self._unanswered.isdisjoint((a, b)):
-                ports_a, ports_b = ([nic.name for nic in self._nodes[host].open_rdma_ports] for host in (a, b))
-                errors = [[self._error(a, b, near, far) for far in ports_b] for near in ports_a]
+            await asyncio.gather(*(stage(host, own) for host, own in queues.items() if own.specs and own.answers))
+        for (a, b), numbers in self._numbers.items():
+            if queues[a].answers and queues[b].answers:
+                ports_a, ports_b = (list(queue_specs(self._nodes[host])) for host in (a, b))
+                errors = [[OTHER_LAYER if at is None else queues[a].error(at) for at in row] for row in numbers]
                 demanding = [host for host in dict.fromkeys((a, b)) if host in self._need_route_header]
                 self._fleet.measurements.rdma.append(RdmaTrial(a, b, ports_a, ports_b, errors, demanding))
+        for own in queues.values():
+            own.far_ends.clear()  # or they would hold each other until the collector's rare full pass
 
-    def _error(self, *key: str) -> str | None:
-        ends = self._links.get(key)  # type: ignore[arg-type]
-        return ends[0].error or ends[1].error if ends else OTHER_LAYER
-
-    def _ready(self, near: _End, far: _End) -> bool:
-        return not (near.error or far.error or far.host in self._unanswered)
-
-    async def _open(self, host: str) -> None:
-        ends = [near for near, _ in self._ends[host]]
-        addresses = await self._ask(host, OpenQueues([end.spec for end in ends]), list[QueueAddress]) or []
-        if refused := next((address.error for address in addresses if address.error), None):
+    async def _open(self, host: str, own: _Queues) -> None:
+        own.addresses = await self._ask(host, OpenQueues(own.specs), list[QueueAddress]) or []
+        if refused := next((address.error for address in own.addresses if address.error), None):
             self._give_up(host, refused)  # nothing was sent, so this says nothing about the links
-        for end, address in zip(ends, addresses, strict=False):
-            end.address = address
-        if any(address.needs_route_header for address in addresses):
+        if any(address.needs_route_header for address in own.addresses):
             self._need_route_header.add(host)
 
-    async def _connect(self, host: str) -> None:
-        ends = self._ends[host]
-        peers = [far.address if self._ready(near, far) else None for near, far in ends]
+    async def _connect(self, host: str, own: _Queues) -> None:
+        peers: list[QueueAddress | None] = [None] * len(own.specs)
+        for number in own.ready():
+            far, theirs = own.far_ends[number]
+            peers[number] = far.addresses[theirs] if theirs < len(far.addresses) else None
         errors = await self._ask(host, connect_request(self._nodes[host], peers), list[str | None]) or []
-        for (near, _), error in zip(ends, errors, strict=False):
-            near.error = error
+        own.errors[: len(errors)] = errors
 
-    async def _exercise(self, host: str) -> None:
-        ends = self._ends[host]
-        ready = [number for number, link in enumerate(ends) if self._ready(*link)]
+    async def _exercise(self, host: str, own: _Queues) -> None:
+        ready = own.ready()
         errors = await self._ask(host, ExerciseQueues(ready), list[str | None]) or []
         for number, error in zip(ready, errors, strict=False):
-            ends[number][0].error = error
+            own.errors[number] = error
 
     async def _ask(self, host: str, request: Record, answer: type[T]) -> T | None:
         try:
@@ -165,5 +198,5 @@ class _Batch:
             return None
 
     def _give_up(self, host: str, reason: str) -> None:
-        self._unanswered.add(host)
+        self._queues[host].answers = False
         self._fleet.facts.nodes[host].troubles["queue pair"] = Trouble("error", reason)

@@ -144,4 +144,4 @@ class _GpuBench:
         return list(map(str, self._runner.local_ranks(self._host))) if self._fleet.alive(self._host) else []
 
     def trials(self) -> list[Trial]:
-        return rounds.gpu_trials(self._fleet.measurements.rounds, self._host)
+        return rounds.gpu_trials(self._runner.earlier.by_host[self._host], self._host)

@@ -18,7 +18,7 @@ from preflight.job.understood import Reading
 Content = TypeVar("Content", bound=Struct)
 
 SCHEMA = 1
-_MAX_REPORT_BYTES = 1 << 30
+_MAX_REPORT_BYTES = 2 << 30  # a node with eight GPUs takes 70 kB
 
 
 class ExitCode(IntEnum):

@@ -43,7 +43,7 @@ def starts_cuda(node: Node) -> Iterator[Finding]:
         yield fail(JOB, summary, f"install a {vendor.platform} build of torch")
         return
     started = [rank for own in node.rounds for rank in own]
-    unspoilt = [round_ for round_ in _unspoilt(node.cluster) if node.name in round_.ranks]
+    unspoilt = _unspoilt(node.cluster).get(node.name, [])
     stuck = {
         rank.local_rank: rank
         for round_ in unspoilt
@@ -64,8 +64,13 @@ def starts_cuda(node: Node) -> Iterator[Finding]:
 
 
 @remembered
-def _unspoilt(cluster: Cluster) -> list[Round]:
-    return rounds.unspoilt(cluster.measurements.rounds)
+def _unspoilt(cluster: Cluster) -> dict[str, list[Round]]:
+    return rounds.by_host(rounds.unspoilt(cluster.measurements.rounds))
+
+
+@remembered
+def _started_somewhere(cluster: Cluster) -> bool:
+    return any(rank.work_seconds for round_ in cluster.measurements.rounds for rank in round_.all_ranks)
 
 
 def broken_torch(node: Node) -> Finding | None:
@@ -113,7 +118,7 @@ def _cuda_failure(node: Node, torch: Torch, rank: Rank) -> Finding:
             fix = f"{reset_advice(gpu)}; if that doesn't cure it, run {vendor.diagnostic} and replace the GPU"
             return fail(NODE, f"{summary}; the same code runs on the node's other GPUs", fix, device=gpu.bus_id)
     if rank.trouble.kind == "hung":
-        if not any(other.work_seconds for round_ in node.cluster.measurements.rounds for other in round_.all_ranks):
+        if not _started_somewhere(node.cluster):
             fix = "it started on no GPU: look for a slow file system, or a torch that must compile its kernels"
             return fail(JOB, summary, fix)
         return fail(NODE, summary, f"drain and reboot the node; its kernel log may have an {vendor.event}")

@@ -49,11 +49,21 @@ def _starts_cold(node: Node) -> bool:
 
 
 def _may_be_slow(node: Node) -> bool:
-    return _starts_cold(node) and not any(peer.own_gpus and _starts_cold(peer) for peer in node.cluster.nodes)
+    return _starts_cold(node) and not _some_started_cold(node.cluster)
+
+
+@remembered
+def _some_started_cold(cluster: Cluster) -> bool:
+    return any(node.own_gpus and _starts_cold(node) for node in cluster.nodes)
+
+
+@remembered
+def _some_have_gpus(cluster: Cluster) -> bool:
+    return any(node.own_gpus for node in cluster.nodes)
 
 
 def _circumstances(node: Node) -> Circumstances:
-    peers_have_gpus = any(peer.own_gpus for peer in node.cluster.nodes)
+    peers_have_gpus = _some_have_gpus(node.cluster)
     return Circumstances(
         node.context.container, node.confined, bool(node.bus_ids), bool(node.expected_gpus), peers_have_gpus
     )

@@ -55,6 +55,8 @@ def on_an_nvlink_board(node: Node, gpu: Gpu) -> bool:
 
 
 def _is_outside_the_hive(node: Node, gpu: Gpu) -> bool:
+    if not any(own.hive for own in node.own_gpus):
+        return False
     usual = majority(own.hive for own in node.gpus if own.name == gpu.name)
     return bool(usual) and gpu.hive != usual and on_an_nvlink_board(node, gpu)
 

@@ -23,7 +23,8 @@ def iommu(node: Node) -> Iterator[Finding]:
     if bus.virtual_machine:
         raise Skip("a virtual machine needs its IOMMU")
     always = node.vendor.needs_passthrough(node.facts)
-    peers = {gpu.bus_id for gpu in node.gpus if gpu in node.jobs_gpus and (always or _has_peers_over_pcie(node, gpu))}
+    used = {gpu.index for gpu in node.jobs_gpus}
+    peers = {gpu.bus_id for gpu in node.gpus if gpu.index in used and (always or _has_peers_over_pcie(node, gpu))}
     turned_off = integer(node.env.get("NCCL_P2P_DISABLE"), 0) or node.env.get("NCCL_P2P_LEVEL") in ("LOC", "NVL", "0")
     if not always and (len(peers) < 2 or turned_off):
         raise Skip("the job has no peer-to-peer traffic over PCIe")

@@ -35,8 +35,8 @@ def rendezvous(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     last = attempts[-1]
     if not cluster.all_nodes[last.master].alive:
         raise Skip("moot: the master itself is not available")
-    took_part = {last.master, *last.outcomes}
-    if absent := [node.name for node in nodes if node.name not in took_part.union(a.master for a in attempts)]:
+    took_part = {*last.outcomes, *(attempt.master for attempt in attempts)}
+    if absent := [node.name for node in nodes if node.name not in took_part]:
         yield skip("moot: the node cannot join this master", hosts=absent)
     if set(last.outcomes.values()) == {"ok"}:
         yield from list(_who_hosts(cluster, last)) or _finding_rank_0(cluster)

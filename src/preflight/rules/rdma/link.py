@@ -81,7 +81,7 @@ def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
     def judged(node: Node) -> Iterator[Finding]:
         if node.adapters and node.name not in fabric.matter:
             raise Skip(why_it_sat_out(node))
-        if node.name not in fabric.errors:
+        if node.name not in fabric.trials_of:
             if (
                 "queue pair" not in node.facts.troubles
                 and any(host != node.name for host in hosts)
@@ -101,7 +101,7 @@ def link(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
         if node.name in demanding and node.nccl_version < (2, 30, 7) and not cluster.is_all_of_a_one_node_job:
             summary = f"the ports demand a global route header, which NCCL {dotted(node.nccl_version)} doesn't send"
             yield warn(JOB, summary, "use NCCL 2.30.7 or newer, or a network plugin that sends it")
-        arrives = len(fabric.errors[node.name]) - len(fabric.dead_ports(node.name))
+        arrives = len(fabric.tried_ports(node.name)) - len(fabric.dead_ports(node.name))
         yield passed(f"RDMA traffic arrives on {count(arrives, 'port')}{covered}", evidence={"pairs tried": tried})
 
     yield from for_each((node for node in nodes if node.name not in named), judged)

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, Unknown, passed, warn
 from preflight.analysis.ports import beside, bus_gpus, down_beside, own_ports, physical
-from preflight.analysis.view import Cluster, Node, majority, remembered
+from preflight.analysis.view import Cluster, Node, lasting, majority, remembered
 from preflight.facts import NOTHING
 from preflight.judging.declare import node_check
 from preflight.models import hca
 from preflight.models.hca import AdapterPort
+from preflight.models.name_list import NameList
 from preflight.rules.rdma.common import FIND_THE_ADAPTER, RESEAT_CABLE, fatal, why_down
 from preflight.rules.rdma.expected import short_of_the_profile
 from preflight.units import count
 
 
-@remembered
 def _rates(cluster: Cluster) -> dict[str, Counter[float | None]]:
     """By port, how many nodes have it at each rate. None is down."""
     rates: dict[str, Counter[float | None]] = defaultdict(Counter)
@@ -23,6 +23,19 @@ def _rates(cluster: Cluster) -> dict[str, Counter[float | None]]:
         for nic in own_ports(node):
             rates[nic.name][nic.gigabits if nic.active else None] += 1
     return rates
+
+
+@remembered
+def _usual_states(cluster: Cluster) -> dict[str, tuple[float | None, bool | None, bool]]:
+    """By port: the usual rate, whether it is usually up, and whether it is down on all of several nodes."""
+    return {
+        name: (
+            majority(rates),
+            majority({True: rates.total() - rates[None], False: rates[None]}),
+            rates[None] == rates.total() > 1,
+        )
+        for name, rates in _rates(cluster).items()
+    }
 
 
 @node_check("rdma.ports", "Are the ports that count active and at full rate?",
@@ -42,11 +55,11 @@ def ports(node: Node) -> Iterator[Finding]:
     own = {nic.name for nic in own_ports(node)}
     admitted = [nic for nic in node.admitted_rdma_ports if nic.name in own]
     cables = physical(admitted)
-    missed = _missed_by_a_gpu(node, cables)
+    missed = [] if all(nic.active for nic in admitted) else _missed_by_a_gpu(node, cables)
+    wanted = hca.wanted(node.env, node.nccl_version)
     for nic in admitted:
-        port, rates, named = nic.port, _rates(node.cluster)[nic.name], _is_named(node, nic)
-        usual, usually_up = majority(rates), majority({True: rates.total() - rates[None], False: rates[None]})
-        down_everywhere = rates[None] == rates.total() > 1
+        port, named = nic.port, _is_named(wanted, nic)
+        usual, usually_up, down_everywhere = _usual_states(node.cluster)[nic.name]
         if port.state is None and named:
             raise Unknown(f"the state of {nic.name} cannot be read")
         if named and down_everywhere and port.state != "INIT":
@@ -55,7 +68,7 @@ def ports(node: Node) -> Iterator[Finding]:
         elif named and not nic.active:
             blame, state, fix = why_down(nic)
             yield fatal(node, blame, f"{state}, and NCCL_IB_HCA names it", fix, device=nic.name)
-        elif nic not in cables:
+        elif not any(nic is cable for cable in cables):
             continue
         elif not nic.active and usually_up and not any(other.active for other in cables):
             blame, state, fix = why_down(nic)
@@ -79,6 +92,7 @@ def _usual_cables(cluster: Cluster) -> tuple[int, int] | None:
     return majority(_for_the_gpus(node) for node in cluster.nodes)
 
 
+@lasting
 def _for_the_gpus(node: Node) -> tuple[int, int]:
     """How many GPUs the machine has, and how many ports, in any state, beside them."""
     gpus = bus_gpus(node)
@@ -94,9 +108,8 @@ def _fewer_than_its_peers(node: Node) -> Iterator[Finding]:
         )
 
 
-def _is_named(node: Node, nic: AdapterPort) -> bool:
+def _is_named(wanted: NameList, nic: AdapterPort) -> bool:
     """An adapter's name alone is content with any one of its ports."""
-    wanted = hca.wanted(node.env, node.nccl_version)
     if wanted.inverted or not any(item.name == nic.adapter.name for item in wanted.items):
         return False
     sibling_up = any(other.state == "ACTIVE" for other in nic.adapter.ports)

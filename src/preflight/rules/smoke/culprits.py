@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.analysis import rounds, switches
 from preflight.analysis.attribution import Attribution
@@ -17,10 +17,16 @@ from preflight.judging.causes import stated_cause
 from preflight.judging.culprits import Telling, tell
 from preflight.judging.gpus import named
 from preflight.models.vendors.vendor import Vendor
-from preflight.rules.smoke.cures import with_cure
+from preflight.rules.smoke.cures import cure_for_all, with_cure
 
 _ROWS = 8
 _CHECK_THE_JOB = "check the job's torch, variables and limits, and who else uses the node"
+
+
+class _FirstFailure(NamedTuple):
+    story: str
+    hosts: str
+    output: list[str]
 
 
 def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> Iterator[Finding]:
@@ -36,8 +42,11 @@ def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> 
         fix = "drain the node, and check its adapters, firewall and kernel log"
         return _blamed([smallest[host], failed[0]], cluster.all_nodes[host], summary, fix)
 
+    by_host, for_all, first = rounds.by_host(counted), cure_for_all(counted), _first_failure(failed[0])
+    cured = {tried.hosts: tried.passed for tried in switches.tried_on(hosts, counted)}
+    beyond_cure = {group for group, passed in cured.items() if not passed} if any(cured.values()) else set()
     findings = [
-        _fails_alone(cluster.all_nodes[host], [smallest[host], failed[0]], counted, diagnosis)
+        _fails_alone(cluster.all_nodes[host], [smallest[host], failed[0]], by_host[host], diagnosis, beyond_cure)
         for host in diagnosis.fail_alone
     ]
     found = Attribution(diagnosis.fail_in_company, diagnosis.bad_links, undecided=diagnosis.undecided)
@@ -54,7 +63,7 @@ def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> 
         findings.append(warn(JOB, summary, "check again; a fault that comes and goes may end a long job", hosts=hosts))
     for finding in findings:
         shown = max((smallest[host] for host in finding.hosts), key=lambda round_: len(round_.ranks))
-        finding.evidence |= _evidence(shown, failed[0])
+        finding.evidence |= _evidence(shown, first)
         if finding.status is Status.FAIL:
             vendor = cluster.all_nodes[finding.hosts[0]].vendor
             cause = _cause([shown, failed[0]], finding.hosts, vendor)
@@ -62,11 +71,15 @@ def culprits_of(cluster: Cluster, counted: list[Round], failed: list[Round]) -> 
                 finding.fix, finding.evidence["cause"] = cause.fix, cause.cause
                 if cause.blame == "job" and not (finding.links or finding.sides):
                     finding.blame = JOB
-            finding = with_cure(finding, cause, counted, whole_job=not proof, vendor=vendor)
+            theirs = counted if finding.hosts[1:] else by_host[finding.hosts[0]]
+            finding = with_cure(finding, cause, theirs, not proof, for_all, vendor)
         yield finding
 
 
-def _fails_alone(node: Node, failures: list[Round], counted: list[Round], diagnosis: Diagnosis) -> Finding:
+def _fails_alone(
+    node: Node, failures: list[Round], counted: list[Round], diagnosis: Diagnosis, beyond_cure: set[tuple[str, ...]]
+) -> Finding:
+    """`beyond_cure` are the groups that no switch helped, where one helped others."""
     alone = failures[0]
     story = rounds.story(alone, node.name)
     trials = rounds.gpu_trials(counted, node.name)
@@ -85,8 +98,7 @@ def _fails_alone(node: Node, failures: list[Round], counted: list[Round], diagno
     elif len(diagnosis.members) == 1:
         hardware = alone.backend == "nccl" and (bool(guilty) or _peer_to_peer_hangs(node, alone, counted))
     else:  # where every node fails the same way, the job is what they have in common
-        cured = {tried.hosts: tried.passed for tried in switches.tried_on(diagnosis.members, counted)}
-        hardware = cured.get(alone.hosts) is False and any(cured.values())
+        hardware = alone.hosts in beyond_cure
     return _blamed(failures, node, summary, "drain the node, and read its kernel log" if hardware else None)
 
 
@@ -122,7 +134,11 @@ def _cause(failures: list[Round], hosts: list[str], vendor: Vendor) -> Explanati
     return None
 
 
-def _evidence(round_: Round, first: Round) -> dict[str, Any]:
+def _first_failure(round_: Round) -> _FirstFailure:
+    return _FirstFailure(rounds.story(round_), fold(round_.hosts), _output(round_))
+
+
+def _evidence(round_: Round, first: _FirstFailure) -> dict[str, Any]:
     by_fate = defaultdict(list)
     for host, ranks in round_.ranks.items():
         for rank in ranks:
@@ -137,9 +153,9 @@ def _evidence(round_: Round, first: Round) -> dict[str, Any]:
             for fate, ranks in list(by_fate.items())[:_ROWS]
         ]
     }
-    if len({re.sub(r"\d+", "", rounds.story(each)) for each in (first, round_)}) > 1:
-        evidence["first failure"] = f"{rounds.story(first)}, on {fold(first.hosts)}"
-    if warnings := _output(round_) or _output(first):
+    if len({re.sub(r"\d+", "", story) for story in (first.story, rounds.story(round_))}) > 1:
+        evidence["first failure"] = f"{first.story}, on {first.hosts}"
+    if warnings := _output(round_) or first.output:
         evidence["output"] = warnings[:_ROWS]
     return evidence
 

@@ -22,8 +22,19 @@ _REPAIRS = {
 }
 
 
+def cure_for_all(counted: list[Round]) -> str | None:
+    """The switch with which every group that tried any has passed."""
+    cures = {round_.switch if round_.passed else None for round_ in switches.tried_on(counted[0].hosts, counted)}
+    return cures.pop() if len(cures) == 1 else None
+
+
 def with_cure(
-    finding: Finding, cause: Explanation | None, counted: list[Round], whole_job: bool, vendor: Vendor
+    finding: Finding,
+    cause: Explanation | None,
+    counted: list[Round],
+    whole_job: bool,
+    for_all: str | None,
+    vendor: Vendor,
 ) -> Finding:
     """The blame stays. `whole_job` is whether no hosts are left that could run without the switch."""
     tried = switches.tried_on(finding.hosts, counted)
@@ -34,8 +45,7 @@ def with_cure(
         drain = "drain the node; " if finding.blame is NODE and not whole_job else ""
         repair = cause.fix if cause else drain + _REPAIRS[cure].format(vendor=vendor)
         finding.fix = repair if cure in repair else f"{repair}. Until then, set {cure}, which is slower"
-        everywhere = switches.tried_on(counted[0].hosts, counted)
-        if whole_job and all(round_.passed and round_.switch == cure for round_ in everywhere):
+        if whole_job and cure == for_all:
             name, _, value = cure.partition("=")
             finding.suggested_env = {name: value}
         return finding

@@ -59,7 +59,7 @@ def collectives(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
 
 
 def _judge(cluster: Cluster, check: Check) -> Iterator[Finding]:
-    sound = [node.name for node in cluster.nodes if not first_failed(node, [starts_cuda, compute])]
+    sound = {node.name for node in cluster.nodes if not first_failed(node, [starts_cuda, compute])}
     counted = rounds.counted(cluster.measurements.rounds, sound)
     failed = [round_ for round_ in counted if not round_.passed and round_.purpose != "switch"]
     named = set()
