@@ -1,22 +1,26 @@
-"""The manual's commands, run as they are written."""
+"""The manual's commands, run as they are written, and its links."""
 
 import asyncio
 import json
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import preflight
-from tests.gate.nodes import gpu_node, install, sh
+from tests.corpus import cases
+from tests.gate.nodes import HEALTHY, REMAP_PENDING, gpu_node, install, sh
 from tests.lab import hardware
 from tests.lab.cluster import NodeSpec
 from tests.lab.slurm import Slurm
+from tests.live.jobs import Job
+from tests.watch.night import APART, kill
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "checks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted(page for pattern in ("*.md", "checks/*.md", "examples/*.md", "docs/*.md") for page in ROOT.glob(pattern))
 
 
 def blocks(page, language):
@@ -30,7 +34,6 @@ def blocks(page, language):
         ("docs/before-a-job.md", NodeSpec(), "pass ['n1', 'n2']"),
         ("docs/new-nodes.md", NodeSpec(), "burn.correct pass ['n1', 'n2', 'n3']"),
         ("docs/run.md", NodeSpec(), "1 node fit to run"),
-        ("docs/watch.md", NodeSpec(), "trained on 2 ranks; weights"),
         ("docs/profiles.md", NodeSpec(nvml=hardware.gpus(2)), "2 × NVIDIA H100"),
     ],
 )
@@ -81,14 +84,12 @@ def test_commands_that_train_with_spares(lab):
 
 def test_commands_that_monitor(lab):
     """Less the last, since no systemd runs in a lab."""
-    cluster = lab(2)
+    cluster = lab(0)
     shutil.copytree(ROOT / "launcher", cluster.folder / "launcher")
     home = cluster.folder / "head"
-    (home / "hosts").write_text("n[1-2]")
-    check, schedule = blocks("docs/monitoring.md", "sh")
+    (schedule,) = blocks("docs/monitoring.md", "sh")
     cluster.sh("mount -t tmpfs crontabs /var/spool/cron/crontabs")
-    cluster.sh(f"(cd ~ && {check})\n{schedule.partition('loginctl')[0]}")
-    assert 'preflight_node_good{host="n2"} 1' in (home / "preflight.prom").read_text()
+    cluster.sh(schedule.partition("loginctl")[0])
     assert cluster.sh("crontab -l") == (ROOT / "launcher/cron/crontab").read_text()
     assert (home / ".config/systemd/user/preflight.timer").exists()
 
@@ -102,10 +103,118 @@ def test_commands_that_read_logs(lab):
     assert (done.returncode, done.stdout.count("gpu-oom")) == (0, 3), done
 
 
+# Each guide opens with commands and their output. These stage what it describes, and return what each command printed.
+
+
+def printed(done):
+    return done.stdout + done.stderr
+
+
+def before_a_job(lab, check):
+    cluster = lab(4, gpu_node(), n2=gpu_node(hardware.gpus(2, **{"1.MemoryInfo": "!15"})))
+    return [printed(cluster.run("bash", "-c", check))]
+
+
+def a_job_that_hangs(lab, inspect):
+    cluster = lab(2, own_pids=True)
+    Job(cluster, "ddp", "loader", 2).start_ranks(["n1", "n1", "n2", "n2"])
+    return [printed(cluster.run("bash", "-c", inspect))]
+
+
+def a_job_that_died(lab, explain):
+    cluster = lab(0)
+    (case,) = (case for case in cases.load("held-out") if case.plan.name == "checkpoint-full.srun-torchrun-tee")
+    (cluster.folder / "slurm-4242.out").write_text("".join(case.logs.values()))
+    return [printed(cluster.run("bash", "-c", explain))]
+
+
+def keeping_a_job_alive(lab, run):
+    cluster = lab(3, own_pids=True)
+    shutil.copytree(ROOT / "examples", cluster.folder / "examples")
+    log = cluster.folder / "log"
+    with log.open("w") as file:
+        job = subprocess.Popen(
+            cluster.command(*APART, "bash", "-c", run), stdin=subprocess.DEVNULL, stdout=file, stderr=file
+        )
+    cluster.wait_until(lambda: "step 10:" in log.read_text() or job.poll() is not None, seconds=300)
+    kill(cluster, "n2")
+    assert job.wait(400) == 0, log.read_text()
+    return [log.read_text()]
+
+
+def new_nodes(lab, burn_in):
+    return [printed(lab(3, n2=NodeSpec(torch={"defect": "stuck-bit"})).run("bash", "-c", burn_in))]
+
+
+def gates(lab, broken, repaired):
+    cluster = install(lab(1, gpu_node(REMAP_PENDING), sshd=False))
+    Slurm(cluster)
+    first = cluster.run_on("n1", "bash", "-c", broken)
+    cluster.set_nvml("n1", HEALTHY)
+    return [printed(first), printed(cluster.run_on("n1", "bash", "-c", repaired))]
+
+
+def monitoring(lab, check, history):
+    cluster = lab(2, gpu_node())
+    cluster.sh(check)
+    cluster.set_nvml("n2", REMAP_PENDING)
+    return [printed(cluster.run("bash", "-c", command)) for command in (check, history)]
+
+
+GUIDES = {
+    "docs/before-a-job.md": before_a_job,
+    "docs/inspect.md": a_job_that_hangs,
+    "docs/explain.md": a_job_that_died,
+    "docs/watch.md": keeping_a_job_alive,
+    "docs/new-nodes.md": new_nodes,
+    "docs/gates.md": gates,
+    "docs/monitoring.md": monitoring,
+}
+# Verdicts, failures, fixes and restarts. The other lines depend on the machine and its load.
+TELLING = re.compile(r"^(?:[A-Z]{4,}(?=  )|✗ .*|(?: *fix|good hosts): .*|preflight: starting .*)", re.MULTILINE)
+
+
+def opening(page):
+    """Pairs of a command and the output that is shown for it."""
+    return [part.partition("\n")[::2] for part in re.split(r"^\$ ", blocks(page, "console")[0], flags=re.MULTILINE)[1:]]
+
+
+def gist(output):
+    return {re.sub(r"(?<![n\d])\d+", "0", line) for line in TELLING.findall(output)}
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_opens_with_real_output(lab, page):
+    commands, shown = zip(*opening(page), strict=True)
+    for in_the_guide, real in zip(shown, GUIDES[page](lab, *commands), strict=True):
+        assert set() < gist(in_the_guide) <= gist(real), real
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """To files, headings and images, as pairs of a path and an anchor."""
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [(path, at) for path, at in links(page) if not path.exists() or (at and at not in anchors(path))] == []
+
+
+def test_the_readme_leads_to_every_page_and_picture():
+    linked = {path for path, _ in links(ROOT / "README.md")}
+    assert {path.resolve() for path in (*PAGES, *ROOT.glob("docs/*.png"))} - linked == {ROOT.resolve() / "README.md"}
 
 
 def test_a_report_of_format_1_opens_whole():
