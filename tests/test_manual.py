@@ -107,7 +107,7 @@ def test_commands_that_read_logs(lab):
 
 
 def printed(done):
-    return done.stdout + done.stderr
+    return done.stderr + done.stdout
 
 
 def before_a_job(lab, check):
@@ -117,13 +117,13 @@ def before_a_job(lab, check):
 
 def a_job_that_hangs(lab, inspect):
     cluster = lab(2, own_pids=True)
-    Job(cluster, "ddp", "loader", 2).start_ranks(["n1", "n1", "n2", "n2"])
-    return [printed(cluster.run("bash", "-c", inspect))]
+    job = Job(cluster, "ddp", "loader", 2).start_ranks(["n1", "n1", "n2", "n2"])
+    return [printed(cluster.run("env", "-C", job.folder, "bash", "-c", inspect))]
 
 
 def a_job_that_died(lab, explain):
     cluster = lab(0)
-    (case,) = (case for case in cases.load("held-out") if case.plan.name == "checkpoint-full.srun-torchrun-tee")
+    (case,) = (case for case in cases.load("held-out") if case.plan.name == "disk-full.srun-label")
     (cluster.folder / "slurm-4242.out").write_text("".join(case.logs.values()))
     return [printed(cluster.run("bash", "-c", explain))]
 
@@ -170,8 +170,8 @@ GUIDES = {
     "docs/gates.md": gates,
     "docs/monitoring.md": monitoring,
 }
-# Verdicts, failures, fixes and restarts. The other lines depend on the machine and its load.
-TELLING = re.compile(r"^(?:[A-Z]{4,}(?=  )|✗ .*|(?: *fix|good hosts): .*|preflight: starting .*)", re.MULTILINE)
+# Verdicts, blames, fixes and restarts. The other lines depend on the machine and its load.
+TELLING = re.compile(r"^(?:[A-Z]{4,}(?=  )| *(?:blame|culprit|fix|good hosts): .*|preflight: starting .*)", re.MULTILINE)
 
 
 def opening(page):
@@ -180,7 +180,7 @@ def opening(page):
 
 
 def gist(output):
-    return {re.sub(r"(?<![n\d])\d+", "0", line) for line in TELLING.findall(output)}
+    return set(TELLING.findall(output))
 
 
 @pytest.mark.parametrize("page", GUIDES)
