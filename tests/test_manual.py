@@ -117,8 +117,10 @@ def before_a_job(lab, check):
 
 def a_job_that_hangs(lab, inspect):
     cluster = lab(2, own_pids=True)
-    job = Job(cluster, "ddp", "loader", 2).start_ranks(["n1", "n1", "n2", "n2"])
-    return [printed(cluster.run("env", "-C", job.folder, "bash", "-c", inspect))]
+    job = Job(cluster, "ddp", "loader", 2)
+    job.arguments[0] = shutil.copy(job.script, cluster.folder / "head")  # the home, so that paths are short
+    job.start_ranks(["n1", "n1", "n2", "n2"])
+    return [printed(cluster.run("bash", "-c", inspect))]
 
 
 def a_job_that_died(lab, explain):
