@@ -173,7 +173,9 @@ GUIDES = {
     "docs/monitoring.md": monitoring,
 }
 # Verdicts, blames, fixes and restarts. The other lines depend on the machine and its load.
-TELLING = re.compile(r"^(?:[A-Z]{4,}(?=  )| *(?:blame|culprit|fix|good hosts): .*|preflight: starting .*)", re.MULTILINE)
+TELLING = re.compile(
+    r"^(?:[A-Z]{4,}(?=  )| *(?:blame|culprit|fix|good hosts): .*|preflight: starting .*)", re.MULTILINE
+)
 
 
 def opening(page):
