@@ -13,8 +13,16 @@ UNTIMED = ("--nproc-per-node", "1", "--skip", "burn.speed,burn.copy,burn.throttl
 
 def start(cluster, *arguments):
     """Returns once the load has told its progress."""
-    words = cluster.command(
-        "sh", "-c", 'echo $$ >pid; exec "$@"', "-", PREFLIGHT, "burn-in", "-o", "r.json", *arguments
+    words = cluster.command(  # a suite that was started with & ignores SIGINT
+        "sh",
+        "-c",
+        'echo $$ >pid; exec env --default-signal "$@"',
+        "-",
+        PREFLIGHT,
+        "burn-in",
+        "-o",
+        "r.json",
+        *arguments,
     )
     run = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     assert any(" left" in line for line in run.stderr)

@@ -96,7 +96,8 @@ def _families(report: Report) -> Iterator[Text]:
             where = f"{fold(clean)}: " if len(clean) < len(report.nodes) else ""
             yield _line(Status.PASS, f"{family:<7}", where + ", ".join(said))
         elif not troubled:
-            yield _line(Status.SKIP, f"{family:<7}", f"not checked: {findings[0].summary}")
+            usual = max(findings, key=lambda finding: len(finding.hosts))
+            yield _line(Status.SKIP, f"{family:<7}", f"not checked: {usual.summary}")
 
 
 def _every_check(report: Report) -> Iterator[Text]:

@@ -109,6 +109,8 @@ class _Header(Struct):
 
 
 def load_report(path: Path) -> Report:
+    if path.suffix.lower() in (".html", ".prom"):
+        raise UsageError(f"{path} holds no facts to read; give a report that was saved as .json")
     text = read_text(path, _MAX_REPORT_BYTES)
     try:
         schema = msgspec.json.decode(text, type=_Header).schema

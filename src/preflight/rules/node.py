@@ -12,7 +12,7 @@ from preflight.judging.declare import node_check
 _NAME_A_PYTHON = "name the job's interpreter with --python, or load it with --setup"
 _FAULTS = {
     "name": (JOB, "unknown host", "correct the name, or add it to DNS, /etc/hosts or your ssh configuration"),
-    "refused": (NODE, "connection refused", "start sshd on the node, or give its port as HOST:PORT"),
+    "refused": (NODE, "connection refused", "see that the node is up and runs sshd, or give its port as HOST:PORT"),
     "timeout": (NODE, "no answer", "check the node's power, network and console"),
     "key": (JOB, "login refused", "run ssh-copy-id, or name a key with --identity"),
     "host-key-unknown": (JOB, "unknown host key", "log in once with ssh, or add --host-keys accept-new"),

@@ -30,7 +30,7 @@ from preflight.transport.via import ViaTransport
 
 _RETRY_SECONDS = 0.25
 _SILENCE_SECONDS = 600  # on top of the wait for the others; the leader sends heartbeats while it checks
-_MAX_REPORT_BYTES = 1 << 30
+_MAX_REPORT_BYTES = 2 << 30
 _FAREWELL_SECONDS = 5
 
 
