@@ -60,4 +60,4 @@ def test_the_gpus_memory_is_used_or_the_report_says_why_not(stage, options, gpu_
 def test_beside_amd_gpus_the_hosts_memory_is_used_and_no_library_of_nvidias_is_missed(stage):
     report, _ = timed(stage, {"n1": load("mi300x")}, smoke="auto")
     assert {flow.gpu_ends for flow in report.measurements.rdma_flows} == {0}
-    assert report.nodes["n1"].facts.why_host_memory == "preflight can write only from NVIDIA's GPUs"
+    assert report.nodes["n1"].facts.why_host_memory == "preflight can't write from the memory of AMD's GPUs"

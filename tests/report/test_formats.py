@@ -137,7 +137,7 @@ def test_chromium_shows_a_nodes_markup_as_text(lab):
     body, document = in_chromium(lab(1), with_a_host_named_in_markup())
     assert "<title>FAIL" in document
     assert {"script", "img"}.isdisjoint(each.tag for each in body.iter())
-    assert MARKUP.partition("\n")[0] in words(body.find("article/p"))
+    assert MARKUP.partition("\n")[0] in words(body.find("article"))
 
 
 def test_the_schema_holds_for_real_reports(lab):

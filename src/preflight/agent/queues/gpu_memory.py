@@ -6,7 +6,6 @@ import ctypes
 import os
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
-from ..probes import accelerators
 from ..probes.libibverbs import RELAXED_ORDERING, VerbsError
 from .connection import ACCESS, OpenAdapter
 
@@ -20,8 +19,6 @@ class NoGpuMemory(Exception):
 
 def register(adapter: OpenAdapter, uuid: str, size: int) -> tuple[int, int]:
     """The address of `size` new bytes, and their region. The process must not have started CUDA yet."""
-    if accelerators.scan().vendor != "nvidia":
-        raise NoGpuMemory("preflight can write only from NVIDIA's GPUs")
     os.environ["CUDA_VISIBLE_DEVICES"] = uuid
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
