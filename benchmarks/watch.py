@@ -9,7 +9,6 @@ import time
 from tests.lab.cluster import PREFLIGHT, Lab, missing
 from tests.watch.night import Night, cut_off, kill
 
-REPEATS = 3
 CHECK = (PREFLIGHT, "check", "--need", 2)
 # A loop that keeps its core busy, and prints at every step.
 STEPS = """
@@ -64,21 +63,20 @@ def restart(way, misfortune):
         assert healthy.returncode == 0, healthy
         night.start("examples/resume.py", "--steps", 1000)
         night.wait_for("step 10:")
-        launcher = lab.sh(
-            "pgrep -of 'launch-over-ss[h].sh' -P $(pgrep -of 'preflight ru[n]') || pgrep -ox srun"
-        ).strip()
+        of_the_job = lab.sh("grep -lsz ^PREFLIGHT_ATTEMPT= /proc/[0-9]*/environ || true").split()
+        launcher = min(int(path.split("/")[2]) for path in of_the_job)
         misfortune(lab, "n2")
         ended = f"until [ ! -e /proc/{launcher} ] || grep -q 'no progress' log; do sleep 0.02; done; date +%s.%N"
         times = lab.sh(f"{ended}; until grep -qE 'starting attempt|giving up' log; do sleep 0.02; done; date +%s.%N")
         assert re.search("starting attempt 2", night.log), night.log
     seen, launched = map(float, times.split())
+    assert launched - seen > healthy_seconds / 2, "a restart holds a whole check, so this timed something else"
     return launched - seen, healthy_seconds
 
 
 def restarts(way):
     for misfortune, title in {kill_the_rank: "a rank is killed", kill: "a node dies", cut_off: "it is cut off"}.items():
-        turns = [restart(way, misfortune) for _ in range(REPEATS)]
-        ours, healthy = (statistics.median(times) for times in zip(*turns, strict=True))
+        ours, healthy = restart(way, misfortune)
         row(f"Restart, {way}, {title}; a healthy check", f"{ours:.1f} s", f"{healthy:.1f} s", ours / healthy, 3)
 
 

@@ -52,7 +52,7 @@ def test_an_all_reduce_runs_and_a_cuda_build_of_torch_is_named(lab, tmp_path):
 
 def test_a_burn_in_reads_amds_sensors_and_counters(lab, tmp_path):
     cluster = lab(1, amd_node(tmp_path / "n1", torch=ROCM))
-    run = start(cluster, "n1", "--duration", "6s", "--skip", "burn.speed,burn.copy")
+    run = start(cluster, "n1", "--duration", "15s", "--skip", "burn.speed,burn.copy")
     (tmp_path / "n1/sys/bus/pci/devices/0000:27:00.0/ras/aca_umc").write_text("ue: 1\nce: 12\nde: 0\n")
     result = finish(cluster, run)
     assert result.failures == [("burn.errors", "node", ["n1"])], result

@@ -186,14 +186,14 @@ class _Load:
             await asyncio.sleep(self._pause)
             await (self._read_gauges if turn % max(1, _LOG_SECONDS // self._pause) else self._look_at)(host)
 
-    async def _read_gauges(self, host: str) -> None:
+    async def _read_gauges(self, host: str, fresh: bool = False) -> None:
         if self._backend == "nccl":
-            gauges = await self._fleet.sessions[host].observe("gauges", ReadGauges(self._points), list[Gauges])
+            gauges = await self._fleet.sessions[host].observe("gauges", ReadGauges(self._points, fresh), list[Gauges])
             self._burns[host].gauges = gauges or self._burns[host].gauges
 
     async def _look_at(self, host: str) -> None:
         """The sensors, the ports' counters and the kernel log."""
-        await self._read_gauges(host)
+        await self._read_gauges(host, fresh=True)  # or the load's last second would go unseen
         burn, facts = self._burns[host], self._nodes[host].facts
         probes = ["counters"] * bool(facts.adapters) + ["kernel_log"] * (self._backend == "nccl")
         if probes and (taken := await self._fleet.sessions[host].try_ask(TakeSurvey(probes), Survey)):

@@ -6,6 +6,7 @@ templates with other numbers, so there one line of each shape (the line without 
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import compress, count
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -24,10 +25,15 @@ _SAMPLED_LINES = 64
 _NUMBERS = b"0123456789abcdef"
 
 
+@cache
+def _matcher_for(cues: tuple[str, ...]) -> BytesAhoCorasick:
+    return BytesAhoCorasick([cue.encode() for cue in cues], implementation=Implementation.DFA)
+
+
 class LineFilter:
     def __init__(self, cues: Iterable[str]) -> None:
-        self._cues = list(dict.fromkeys(cues))
-        self._matcher = BytesAhoCorasick([cue.encode() for cue in self._cues], implementation=Implementation.DFA)
+        self._cues = tuple(dict.fromkeys(cues))
+        self._matcher = _matcher_for(self._cues)
 
     def cues_in(self, line: str) -> list[str]:
         found = self._matcher.find_matches_as_indexes(line.encode().lower(), overlapping=True)

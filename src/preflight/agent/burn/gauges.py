@@ -130,16 +130,21 @@ class GaugeReader:
 
     def __init__(self) -> None:
         self._child: Child[list[Gauges]] | None = None
+        self._sampled = asyncio.Event()
 
     async def read(self, request: ReadGauges) -> list[Gauges]:
         if self._child is None:
             self._child = Child(functools.partial(_watch, request.points))
             await self._child.advance(_PATIENCE_SECONDS)  # the counters, as they are before the load
             self._following = asyncio.ensure_future(self._follow(self._child))
+        elif request.wait_for_next and not self._following.done():
+            self._sampled.clear()
+            await self._sampled.wait()
         if self._child.trouble:
             raise RuntimeError(self._child.trouble.detail)
         return self._child.latest or []
 
     async def _follow(self, child: Child[list[Gauges]]) -> None:
         while not child.trouble and await child.advance(_PATIENCE_SECONDS):
-            pass
+            self._sampled.set()
+        self._sampled.set()

@@ -151,3 +151,4 @@ class ReadGauges(Record):
     """The first starts the sampling."""
 
     points: int
+    wait_for_next: bool = False  # the latest sample may be a second old
