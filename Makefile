@@ -9,8 +9,8 @@ run: $(BIN)/preflight  ## Check this machine, all-reduce included
 test: lab  ## Every test. Those that need root or a GPU skip without
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-test-fast: $(BIN)/preflight  ## The tests that need no lab
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not lab and not gpu'
+test-fast: $(BIN)/preflight  ## The quick tests, which need no lab
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not lab and not gpu and not slow'
 
 test-gpu: | .wheels  ## Against a real driver, with this machine's torch; needs no network once .wheels is there
 	PYTHON=$(PYTHON) tests/gpu/run $(RECORDINGS)

@@ -39,6 +39,7 @@ def furnished(folder):
         "--history new --bad-hosts new",
     ],
 )
+@pytest.mark.slow
 def test_no_output_replaces_an_input_a_history_or_another_output(options, tmp_path):
     furnished(tmp_path)
     for link, target in {"soft": "r.json", "history.json": "h", "here": ".", "dangling": "new.json"}.items():

@@ -124,6 +124,7 @@ def test_a_run_that_checked_nothing_is_never_quiet(capsys, tmp_path):
     assert "nothing was checked" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_4096_nodes_in_every_format(capsys, tmp_path):
     scene = large(4096)
     remap(scene)

@@ -83,6 +83,7 @@ def stand_in(folder, **scripts):
         ("COMPLETED", "step 9", "none"),
     ],
 )
+@pytest.mark.slow
 def test_a_job_that_has_left_the_controller(tmp_path, fields, more, name, state, log, cause):
     row = "\x1f".join(["40_2", "42", state, "0:0", "n1", "trainer", "run", str(tmp_path), *more])
     stand_in(tmp_path, scontrol=FORGETFUL, sacct=f"[ $1 = --helpformat ] && echo {fields} || echo '{row}'")
@@ -103,6 +104,7 @@ def test_a_job_that_has_left_the_controller(tmp_path, fields, more, name, state,
         ("7", {"scontrol": FORGETFUL, "sacct": "true"}, "sacct has none either"),
     ],
 )
+@pytest.mark.slow
 def test_trouble_with_slurm_is_one_line(tmp_path, monkeypatch, job, scripts, said):
     stand_in(tmp_path, **scripts)
     monkeypatch.setenv("PATH", str(tmp_path))

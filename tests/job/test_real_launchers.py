@@ -77,6 +77,7 @@ def test_mpirun_forwards(lab):
         assert forwarded(cluster.run, f"mpirun --allow-run-as-root {options}", env) is True
 
 
+@pytest.mark.slow
 def test_accelerate(tmp_path):
     config = tmp_path / "job.yaml"
     config.write_text(

@@ -20,6 +20,7 @@ LEFT_TO_THE_JOB = ("fabric_manager_restarted_without_resetting_the_gpus",)
     "machine",
     [pytest.param(each, id=each.stage.__name__, marks=[pytest.mark.lab] * each.in_lab) for each in MACHINES],
 )
+@pytest.mark.slow
 def test_the_answer(machine):
     report = machine.report()
     problems = [each for each in report["findings"] if each["status"] in ("warn", "fail")]
