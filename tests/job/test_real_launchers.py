@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from preflight.job.environment import CALLER, sourced
 from preflight.job.launchers.command import read_launch
 from preflight.job.launchers.forward import forwarding
