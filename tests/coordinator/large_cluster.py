@@ -59,7 +59,7 @@ class LargeCluster:
         for session in fleet.sessions.values():
             session.facts.reached = session.facts.started = True
         seconds = run_jumping(take_steps(fleet))
-        run_jumping(fleet.close())
+        run_jumping(fleet.aclose())
         return build_report(fleet.job, fleet.facts, datetime.now(timezone.utc), seconds)
 
     async def _answer(self, host, request):

@@ -166,7 +166,8 @@ def test_only_the_attempts_own_nodes_and_links_take_the_blame(failure, blame, br
 
 
 def test_a_bug_counts_against_no_node():
-    roster = Roster(plan_for("./job"), Footprint(), None)
+    plan = plan_for("./job")
+    roster = Roster(plan, Footprint({}, plan, {}), None)
     for _ in range(3):
         failed = mishap("[rank1]: ValueError: no such layer")
         failed.culprits = ["n2"]

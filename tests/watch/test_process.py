@@ -60,6 +60,12 @@ def test_a_job_that_ends_well_is_as_it_would_have_been(here):
     assert (here.folder / "out").read_bytes() == b"typed\nhanded\n\xff\0\r\n"
 
 
+@pytest.mark.parametrize("flag", ["", "--watch"])
+def test_a_command_that_cannot_be_started_exits_as_in_a_shell(here, flag):
+    done = here.bash(f"echo '#!/no/such/python' >job; chmod +x job; {RUN} {flag} -- ./job")
+    assert (done.returncode, done.stderr) == (126, "preflight: cannot run ./job: No such file or directory\n")
+
+
 def test_output_comes_as_it_is_written_and_in_its_order(here):
     job = "sh -c 'for i in $(seq 500); do echo $i; echo $i >&2; done; until grep -q 500 out; do sleep 0.1; done'"
     assert here.bash(f"{RUN} --watch -- {job} >out 2>&1").returncode == 0

@@ -12,7 +12,7 @@ import typer
 from preflight.cli import stopping, streams
 from preflight.cli.help import GroupedHelp
 from preflight.cli.streams import complain
-from preflight.job.inputs import UsageError
+from preflight.job.inputs import CannotRun, UsageError
 from preflight.report.model import ExitCode
 from preflight.version import VERSION
 
@@ -32,6 +32,7 @@ EXAMPLES = {
 }
 # Those that read the config file, with the keys that each ignores. `learn` may be writing that very profile.
 _CONFIGURED = {"check": [], "run": [], "burn-in": [], "inspect": [], "history": [], "learn": ["profile"]}
+_CANNOT_EXECUTE = 126  # as in a shell
 
 
 def app_with(names: Iterable[str] = EXAMPLES) -> typer.Typer:
@@ -94,6 +95,9 @@ def _dispatch(arguments: list[str]) -> int:
     except UsageError as error:
         complain(str(error))
         return ExitCode.USAGE
+    except CannotRun as error:
+        complain(str(error))
+        return _CANNOT_EXECUTE
     except Exception:
         if not stopping.requested.is_set():  # a library may have wrapped the interrupt in an error of its own
             traceback.print_exc()

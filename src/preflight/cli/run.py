@@ -1,5 +1,6 @@
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -9,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from preflight.agent.records.live import MARK
 from preflight.agent.records.node import is_recorded
 from preflight.cli import stopping
 from preflight.cli.groups import is_typed, with_option_groups
@@ -19,7 +21,7 @@ from preflight.coordinator.entry import check_and_share
 from preflight.hook.watch import REFUSED
 from preflight.job.describe import Plan, describe
 from preflight.job.environment import values_of
-from preflight.job.inputs import UsageError, quoted
+from preflight.job.inputs import CannotRun, UsageError, quoted
 from preflight.job.launchers.forward import forwarding
 from preflight.job.launchers.model import without_assignments
 from preflight.job.options import Flag, Options
@@ -29,8 +31,6 @@ from preflight.job.spec import InsideChoice
 from preflight.report.model import ExitCode, Report
 from preflight.watch.placement import failed_hosts, fixed_hosts
 from preflight.watch.settings import WatchOptions
-
-_CANNOT_EXECUTE = 126
 
 
 class RunCommand(GroupedHelp):
@@ -61,8 +61,7 @@ def run(
     What it can't read in the command, it checks from inside the ranks. On a failure the job exits 125 before it trains.
     With --watch it stays beside the job, and {hosts} in COMMAND becomes the good hosts.
     """
-    from preflight.cli.sequel import Sequel  # only now, so that other commands don't pay for them
-    from preflight.watch.footprint import Footprint
+    from preflight.cli.sequel import Sequel  # only now, so that other commands don't pay for it
 
     _refuse_idle_options(context, watching)
     assigned, command = without_assignments(context.meta["command"])
@@ -76,14 +75,14 @@ def run(
         raise UsageError(f"{quoted(command[0])}: command not found")
 
     report, speaks, result = None, True, ExitCode.UNKNOWN
-    sequel, invitation, footprint = None, "", Footprint()
+    sequel, invitation = None, ""
+    mark = {MARK: secrets.token_hex(8)} if watching.watch else {}
     try:
         movable = watching.watch and is_movable(command)
         plan = describe(options, context.meta["command"], os.environ, movable)
         output_options.protect(options.input_files, options.hostfile, plan.launch.hostfile, log=watching.incidents)
         # An agent that we start without a login then inherits these just as a rank would.
         os.environ.update({name: value for name, value in env.items() if is_recorded(name)})
-        mark = footprint.mark if watching.watch else {}
         sequel = Sequel(plan, command, output_options, "off" if dry_run else inside, mark)
         if plan.nodes_to_come:
             invitation, result = sequel.without_a_first_check(), ExitCode.OK
@@ -115,17 +114,13 @@ def run(
         say("--restarts has no effect where preflight is started on every node; restarting is left to the platform")
     if dry_run:
         return
-    try:
-        if not (sequel and watching.watch):
-            _become(command, env)
-        from preflight.cli.watching import watch
-        from preflight.watch.supervisor import WatchedJob
+    if not (sequel and watching.watch):
+        _become(command, env)
+    from preflight.cli.watching import watch
+    from preflight.watch.supervisor import WatchedJob
 
-        job = WatchedJob(sequel.plan, command, env, watching, footprint, inside != "off", speaks)
-        raise typer.Exit(watch(job, sequel, output_options, report, invitation))
-    except OSError as error:
-        complain(f"cannot run {command[0]}: {error.strerror}")
-        raise typer.Exit(_CANNOT_EXECUTE) from None
+    job = WatchedJob(sequel.plan, command, env, watching, mark, inside != "off", speaks)
+    raise typer.Exit(watch(job, sequel, output_options, report, invitation))
 
 
 def _refuse_idle_options(context: typer.Context, watching: WatchOptions) -> None:
@@ -146,4 +141,7 @@ def _become(command: list[str], env: Mapping[str, str]) -> NoReturn:
     stopping.release()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the job would inherit that
         signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], command, env)
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        raise CannotRun(command, error) from None

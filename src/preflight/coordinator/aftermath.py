@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -39,7 +40,7 @@ class Aftermath:
 def clear_and_check(plan: Plan, clearing: Clearing | None, check: bool = True) -> Aftermath:
     async def work() -> Aftermath:
         aftermath, started, clock = Aftermath(), datetime.now(timezone.utc), time.monotonic()
-        async with fleet_for(vetted(plan.job), plan.access, lambda _: None) as fleet:
+        async with aclosing(fleet_for(vetted(plan.job), plan.access, lambda _: None)) as fleet:
             if clearing:
                 await _clear(fleet, clearing, aftermath)
             hosts = [host for host in fleet.job.hosts if host not in aftermath.survivors]

@@ -103,7 +103,7 @@ class Fleet:
     async def on_each(self, work: Callable[[Node, Session], Awaitable[None]]) -> None:
         await asyncio.gather(*(work(node, self.sessions[node.name]) for node in self.view().nodes))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._latest.forget()
         for task in self.importing_torch.values():
             task.cancel()

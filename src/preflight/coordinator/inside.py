@@ -18,6 +18,7 @@ from msgspec import structs
 from preflight.agent.probes.context import identity
 from preflight.analysis.findings import Status
 from preflight.analysis.groups import groups_among
+from preflight.coordinator.fleet import Fleet
 from preflight.coordinator.run import measure
 from preflight.hook import watch
 from preflight.job.hosts import Host
@@ -123,7 +124,7 @@ class Usher:
     async def _report(self, job: Job, agents: dict[str, Caller], deadline: float) -> Report:
         started, clock = datetime.now(timezone.utc), time.monotonic()
         hosts, in_time = [Host(label, label) for label in job.hosts], structs.replace(job, timeout=deadline - clock)
-        facts = await measure(in_time, hosts, RankTransport(self._door, agents), "rank", lambda _: None)
+        facts = await measure(Fleet(in_time, hosts, RankTransport(self._door, agents), "rank", lambda _: None))
         return build_report(job, facts, started, time.monotonic() - clock)
 
     def _stop(self, group: list[Caller], seating: Seating, firsts: dict[str, Caller], report: Report) -> None:

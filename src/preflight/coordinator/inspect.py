@@ -6,6 +6,7 @@ import importlib.metadata
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import aclosing
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -55,7 +56,7 @@ async def look_at(
     """Of several jobs on the nodes, the answer is about the `watched` one, or else the one that is worst off."""
     access = dataclasses.replace(access, site_executables=access.site_executables | _spy())
     with with_descriptors_for(len(job.hosts)):
-        async with fleet_for(structs.replace(job, passive=True), access, progress) as fleet:
+        async with aclosing(fleet_for(structs.replace(job, passive=True), access, progress)) as fleet:
             return await _Inspector(fleet, seconds, slurm_job, watched).inspect()
 
 

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from preflight.agent import tcp
 from preflight.agent.probes import network
-from preflight.coordinator.fleet import Progress
+from preflight.coordinator.fleet import Fleet, Progress
 from preflight.coordinator.outcome import CheckOutcome, Share
 from preflight.coordinator.run import measure, run_check, with_descriptors_for
 from preflight.facts import Facts, Measurements, NodeFacts
@@ -121,7 +121,7 @@ class AmongPeers:
             self.note("the ranks see different GPUs, and only those of each node's first rank are tried")
         hosts = [Host(label, label) for label in job.hosts]
         left = max(leader.seconds_left, _LEAST_SECONDS) if leader.seconds_left < math.inf else None
-        facts = await measure(structs.replace(job, timeout=left), hosts, leader, "peer", self.progress)
+        facts = await measure(Fleet(structs.replace(job, timeout=left), hosts, leader, "peer", self.progress))
         return build_report(job, facts, self.started, time.monotonic() - self.clock)
 
     def _follow(self) -> CheckOutcome:

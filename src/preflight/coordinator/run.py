@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import resource
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from preflight.coordinator import (
@@ -22,12 +22,10 @@ from preflight.coordinator import (
 )
 from preflight.coordinator.fleet import Fleet, Progress
 from preflight.facts import Facts
-from preflight.job.hosts import Host
-from preflight.job.spec import Access, Job, TransportName
+from preflight.job.spec import Access, Job
 from preflight.report.build import build_report
 from preflight.report.model import Report
 from preflight.transport import open_transport
-from preflight.transport.channel import Transport
 
 STEPS = (
     gather.survey,
@@ -59,32 +57,25 @@ def run_check(job: Job, access: Access, progress: Progress = lambda _: None) -> 
     started, clock = datetime.now(timezone.utc), time.monotonic()
 
     async def measured() -> Facts:
-        return await measure(job, access.hosts, open_transport(access), access.transport, progress)
+        return await measure(fleet_for(job, access, progress))
 
     with with_descriptors_for(len(job.hosts)):
         facts = asyncio.run(measured())
     return build_report(job, facts, started, time.monotonic() - clock)
 
 
-async def measure(job: Job, hosts: list[Host], transport: Transport, name: TransportName, progress: Progress) -> Facts:
-    fleet = Fleet(job, hosts, transport, name, progress)
-    try:
-        await take_steps_in_time(fleet)
-    except asyncio.CancelledError:
-        if not fleet.measurements.burn:  # hours of load are worth a report
-            raise
-    finally:
-        await fleet.close()
+def fleet_for(job: Job, access: Access, progress: Progress) -> Fleet:
+    return Fleet(job, access.hosts, open_transport(access), access.transport, progress)
+
+
+async def measure(fleet: Fleet) -> Facts:
+    async with contextlib.aclosing(fleet):
+        try:
+            await take_steps_in_time(fleet)
+        except asyncio.CancelledError:
+            if not fleet.measurements.burn:  # hours of load are worth a report
+                raise
     return fleet.facts
-
-
-@contextlib.asynccontextmanager
-async def fleet_for(job: Job, access: Access, progress: Progress) -> AsyncIterator[Fleet]:
-    fleet = Fleet(job, access.hosts, open_transport(access), access.transport, progress)
-    try:
-        yield fleet
-    finally:
-        await fleet.close()
 
 
 async def take_steps_in_time(fleet: Fleet) -> None:

@@ -29,7 +29,7 @@ from preflight.job.profile_files import load_profile, site_executables
 from preflight.job.slurm import VISIBLE_DEVICES
 from preflight.job.spec import DEFAULT_MASTER_PORT, Access, Job
 from preflight.job.topology.model import Topology
-from preflight.job.understood import A_RANK_PER_GPU, Understood
+from preflight.job.understood import A_RANK_PER_GPU, THE_PYTHON_IS, Understood
 
 R = TypeVar("R")
 
@@ -164,7 +164,7 @@ def _understood(launch: Launch, options: Options, guessed_python: str | None) ->
     counted = options.nproc_per_node or launch.ranks or (launch.launcher and not launch.opaque)
     assumed += [] if counted else [A_RANK_PER_GPU]
     assumed += [SAME_VARIABLES] if launch.opaque else []
-    assumed += [f"the job's Python is {guessed_python}"] if guessed_python else []
+    assumed += [THE_PYTHON_IS + guessed_python] if guessed_python else []
     whole = launch.launcher and not (assumed or launch.in_container or launch.nodes_to_come)
     return Understood(
         launcher=launch.launcher,

@@ -12,6 +12,13 @@ class UsageError(ValueError):
     """A flag or a file is wrong. The message is one line that says which, and why."""
 
 
+class CannotRun(Exception):
+    """The job's command was found, and could not be started."""
+
+    def __init__(self, command: list[str], error: OSError) -> None:
+        super().__init__(f"cannot run {command[0]}: {error.strerror}")
+
+
 def read_text(path: Path, limit: int = MAX_FILE_BYTES, opener: Callable[..., TextIO] = open) -> str:
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:

@@ -4,6 +4,7 @@ import re
 
 from preflight.job.hosts import Host, parse_hosts
 from preflight.job.launchers.model import Launch
+from preflight.job.understood import ANY_HOSTS_WILL_DO
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(hosts|master)\}")  # ${hosts} is the shell's
 
@@ -29,4 +30,4 @@ def untie(launch: Launch, examples: list[str], pool: list[Host]) -> None:
         launch.master_addr = None
     if "MASTER_ADDR" in launch.env and launch.env["MASTER_ADDR"].value == first:
         launch.env = {name: variable for name, variable in launch.env.items() if name != "MASTER_ADDR"}
-    launch.assumed.append("the command starts alike on whichever hosts are chosen")
+    launch.assumed.append(ANY_HOSTS_WILL_DO)

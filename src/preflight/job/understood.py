@@ -5,7 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 Reading = Literal["fully", "partly", "no"]
+
+# Of what may be assumed, those that are looked for again.
 A_RANK_PER_GPU = "a rank for each GPU"
+ANY_HOSTS_WILL_DO = "the command starts alike on whichever hosts are chosen"
+THE_PYTHON_IS = "the job's Python is "
 
 
 class Program(Struct):

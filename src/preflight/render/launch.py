@@ -1,12 +1,10 @@
 """The job as it was understood."""
 
 from preflight.analysis.view import Cluster
+from preflight.job.understood import ANY_HOSTS_WILL_DO, THE_PYTHON_IS
 from preflight.render.paths import from_home
 from preflight.report.model import Report
 from preflight.units import count
-
-_ANY_HOSTS = "whichever hosts are chosen"  # ends what is assumed of a command with {hosts}
-_GUESSED_PYTHON = "the job's Python is "
 
 
 def job_in_words(report: Report) -> str:
@@ -14,7 +12,7 @@ def job_in_words(report: Report) -> str:
     if job.launch is None:
         return ""
     nodes = Cluster(job, report.facts).all_nodes
-    is_movable = not job.seating and any(each.endswith(_ANY_HOSTS) for each in job.launch.assumed)
+    is_movable = not job.seating and ANY_HOSTS_WILL_DO in job.launch.assumed
     used = [*dict.fromkeys([*report.good_hosts, *nodes])][: job.need if is_movable else None]
     ranks = sum(max(nodes[host].ranks, len(job.tasks.get(host, ()))) for host in used)
     if job.seating:
@@ -35,7 +33,7 @@ def job_in_words(report: Report) -> str:
 
 
 def what_is_assumed(report: Report) -> str:
-    parts = (each.partition(_GUESSED_PYTHON) for each in (report.job.launch.assumed if report.job.launch else []))
+    parts = (each.partition(THE_PYTHON_IS) for each in (report.job.launch.assumed if report.job.launch else []))
     return "; ".join(before + guess + from_home(python) for before, guess, python in parts)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import Mapping
 
@@ -16,16 +15,12 @@ _SLACK_SECONDS, _CLOCK_RATES_DIFFER = 2, 1.001
 
 
 class Footprint:
-    def __init__(self) -> None:
-        self.mark = {MARK: secrets.token_hex(8)}
-        self.slurm_job: str | None = None
-        self.may_be_unmarked = False
+    def __init__(self, mark: dict[str, str], plan: Plan, env: Mapping[str, str]) -> None:
+        self.mark = mark
+        self.slurm_job = env.get("SLURM_JOB_ID") if plan.access.transport == "slurm" else None
+        self.may_be_unmarked = plan.launch.opaque or plan.launch.in_container
         self._since: float | None = None
         self._logins: set[str] = set()
-
-    def expect(self, plan: Plan, env: Mapping[str, str]) -> None:
-        self.may_be_unmarked = plan.launch.opaque or plan.launch.in_container
-        self.slurm_job = env.get("SLURM_JOB_ID") if plan.access.transport == "slurm" else None
 
     def begin(self) -> None:
         self._since = self._since or time.monotonic()

@@ -1,6 +1,7 @@
 """On which hosts an attempt runs."""
 
 import dataclasses
+import itertools
 
 from msgspec import structs
 
@@ -34,8 +35,12 @@ def choose_hosts(plan: Plan, report: Report | None, wanted: int | None) -> list[
     fixed = fixed_hosts(plan)
     if fixed and set(fixed) <= set(report.nodes):
         return [host for host in fixed if host not in failed]
-    best = list(dict.fromkeys([*report.good_hosts, *(doubtful if failed else report.nodes)]))[:wanted]
-    return sorted(best, key=plan.job.hosts.index)  # srun numbers nodes in its own order, and {master} must be its first
+    best = set(list(dict.fromkeys([*report.good_hosts, *(doubtful if failed else report.nodes)]))[:wanted])
+    return [host for host in plan.job.hosts if host in best]  # srun has its own order, and {master} must be its first
+
+
+def without(hosts: list[str], others: list[str]) -> list[str]:
+    return list(itertools.filterfalse(set(others).__contains__, hosts))
 
 
 def failed_hosts(report: Report) -> set[str]:

@@ -15,7 +15,7 @@ from preflight.report.inspection import put_down_to
 from preflight.report.model import Report
 from preflight.report.timeline import Action
 from preflight.rules.catalogue import CHECKS
-from preflight.watch.placement import fixed_hosts
+from preflight.watch.placement import fixed_hosts, without
 from preflight.watch.process import SIGNALLED, STOPS, WARNINGS, exit_code_of
 
 STALLED = 124
@@ -134,7 +134,7 @@ class Policy:
         failure = mishap.explanation.cause, mishap.explanation.ranks, mishap.where
         is_a_repeat = self._failures[-1:] == [failure] and mishap.worked_seconds < _AT_ONCE_SECONDS
         self._failures.append(failure)
-        dropped = [host for host in used if host not in chosen]
+        dropped = without(used, chosen)
         because = report.because if report else ""
         if not self.may_end_the_job:
             return Decision("reported", self.why_only_watching)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Pipe
 from typing import Any
 
+from preflight.job.inputs import CannotRun
 from preflight.watch import relay
 
 STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
@@ -76,9 +77,12 @@ class JobProcess:
             )
             ends = {sink: channels[_ERRORS if shared else sink][1] for sink in sinks}
             # It inherits what we did, such as MPI's descriptor and those of a shell's <(...).
-            self._job = subprocess.Popen(
-                self._command, env=self._env, stdout=ends.get(_OUTPUT), stderr=ends.get(_ERRORS), close_fds=False
-            )
+            try:
+                self._job = subprocess.Popen(
+                    self._command, env=self._env, stdout=ends.get(_OUTPUT), stderr=ends.get(_ERRORS), close_fds=False
+                )
+            except OSError as error:
+                raise CannotRun(self._command, error) from None
         self.pid = self._job.pid
 
     def _channel(self, sink: int, unneeded: contextlib.ExitStack) -> tuple[int, int]:

@@ -39,11 +39,12 @@ class Roster:
 
     def set_aside(self, mishap: Mishap, hosts: list[str]) -> None:
         mishap.set_aside = list(dict.fromkeys([*mishap.set_aside, *hosts]))
-        self._set_aside = [host for host in self._set_aside if host not in mishap.set_aside] + mishap.set_aside
+        self._set_aside = placement.without(self._set_aside, mishap.set_aside) + mishap.set_aside
 
     def check(self, pool: list[str]) -> Aftermath:
         """Only the hosts in use, on which nothing is ended."""
-        hosts = [host for host in self.hosts if host in pool and host not in self._silent]
+        answering = set(pool) - self._silent
+        hosts = [host for host in self.hosts if host in answering]
         return clear_and_check(self._plan.on(hosts, need=None), None) if hosts else Aftermath()
 
     def clear_and_check(self, pool: list[str], end_here: Callable[[], object], dumps: Path | None) -> Aftermath:

@@ -52,7 +52,7 @@ class WatchedJob:
     command: list[str]
     env: dict[str, str]
     options: WatchOptions
-    footprint: Footprint
+    mark: dict[str, str]  # the variable by which its processes are known
     with_hook: bool
     is_first_on_node: bool  # of several instances on a node, only that one looks at it
 
@@ -61,13 +61,13 @@ class Supervisor:
     def __init__(self, job: WatchedJob, report: Report | None, log: IncidentLog, desk: Desk) -> None:
         self._job, self._plan, self._log, self._desk = job, job.plan, log, desk
         self._policy = Policy(job.plan, job.options.restarts)
-        self._roster = Roster(job.plan, job.footprint, report)
+        self._footprint = Footprint(job.mark, job.plan, job.env)
+        self._roster = Roster(job.plan, self._footprint, report)
         self._heard = Heard()
         self._number = 0
-        job.footprint.expect(job.plan, job.env)
 
     def supervise(self, invitation: Invitation) -> int:
-        """Gives the exit code. Only a failure to start the job is raised, as an OSError."""
+        """Gives the exit code."""
         for number in WARNINGS:  # one that comes between two attempts must not end us without a word
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda got, _: self._heard.note(got))
@@ -81,7 +81,7 @@ class Supervisor:
     def _try(self, invitation: Invitation) -> int | Invitation:
         self._number += 1
         process, job = JobProcess(*self._launch(invitation)), self._job
-        attempt = Attempt(process, self._nodes_in_sight(), job.footprint, job.options.stall, self._desk.say)
+        attempt = Attempt(process, self._nodes_in_sight(), self._footprint, job.options.stall, self._desk.say)
         stalled = asyncio.run(attempt.attend(self._heard, self._on_stall))
         code = stalled.exit_code if stalled else exit_code_of(process.returncode or 0)
         try:
@@ -103,8 +103,8 @@ class Supervisor:
     def _launch(self, invitation: Invitation) -> tuple[list[str], dict[str, str]]:
         job, hosts, env = self._job, self._roster.hosts, self._job.env
         own = {"PREFLIGHT_HOSTS": ",".join(hosts), "PREFLIGHT_ATTEMPT": str(self._number)}
-        own |= job.footprint.mark | (hook_path(env) if job.with_hook else {}) | invitation
-        if self._number > 1 and job.footprint.slurm_job:  # a step that has lost a node keeps its CPUs for minutes
+        own |= job.mark | (hook_path(env) if job.with_hook else {}) | invitation
+        if self._number > 1 and self._footprint.slurm_job:  # a step that has lost a node keeps its CPUs for minutes
             env = env | {"SLURM_OVERLAP": "1"}
         return forwarding(placeholders.filled(job.command, hosts), env | own, list(own))
 
@@ -136,13 +136,13 @@ class Supervisor:
 
     def _after(self, mishap: Mishap, attempt: Attempt) -> int | Invitation:
         roster, desk = self._roster, self._desk
-        pool = placement.still_allocated(self._plan.job.hosts, self._job.footprint.slurm_job)
+        pool = placement.still_allocated(self._plan.job.hosts, self._footprint.slurm_job)
         if pool is None or mishap.was_stopped:
             return self._leave(attempt, mishap.exit_code)
         if not (self._job.is_first_on_node or mishap.explanation.found_cause):
             return mishap.exit_code
-        if self._job.footprint.slurm_job:
-            mishap.lose_to_the_scheduler([host for host in roster.hosts if host not in pool])
+        if self._footprint.slurm_job:
+            mishap.lose_to_the_scheduler(placement.without(roster.hosts, pool))
         if isinstance(mishap.explanation, Inspection):
             mishap.evidence = self._log.save_evidence(self._number, mishap.explanation, attempt.process.output())
         roster.note(mishap)
@@ -186,7 +186,7 @@ class Supervisor:
         if mishap.evidence:
             desk.say(f"the evidence is in {mishap.evidence}")
         if decision.action == "restarted":
-            dropped = [host for host in self._roster.hosts if host not in chosen]
+            dropped = placement.without(self._roster.hosts, chosen)
             where = f" on {fold(chosen)}" * bool(chosen) + f", without {fold(dropped)}" * bool(dropped)
             desk.say(f"starting attempt {self._number + 1} of at most {self._policy.most_attempts}{where}")
         elif self._policy.may_end_the_job:

@@ -79,11 +79,14 @@ def wrong_results(device: Burnt, tally_of: Callable[[Burnt], Tally | None], what
     tally = tally_of(device)
     if not (tally and tally.wrong):
         return None
-    peers = devices_by_kind(device.node.cluster)[device.kind]
+    cluster = device.node.cluster
+    peers = devices_by_kind(cluster)[device.kind]
+    if (question := (wrong_results, device.kind, what)) not in cluster.derived:  # thousands of devices may ask it
+        cluster.derived[question] = any(other and other.runs and not other.wrong for other in map(tally_of, peers))
     evidence = {"first": tally.first} if tally.first else {}
     # A right answer that is known can't come and go by a library's choice of kernel.
     comes_and_goes = len(peers) == 1 and tally.first and tally.wrong < tally.runs
-    if comes_and_goes or any(other and other.runs and not other.wrong for other in map(tally_of, peers)):
+    if comes_and_goes or cluster.derived[question]:
         return fail(NODE, f"got {tally.wrong:,} of {tally.runs:,} {what} wrong", replace_it(device), evidence=evidence)
     summary = f"no {device.state.model} gets all {what} right, so the software may be at fault"
     fix = "run it again with another release of torch, or beside a node that is known to be good"
