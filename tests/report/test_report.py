@@ -26,6 +26,14 @@ def test_a_saved_report_opens_whole(tmp_path):
     assert load_report(tmp_path / "r.json") == report
 
 
+def test_only_a_huge_report_is_on_one_line():
+    report = Scene(3).report()
+    assert report.to_json().startswith('{\n "schema": 1,\n')
+    report.findings[0].summary = "é" * (16 << 20)
+    (line,) = report.to_json().splitlines(keepends=True)
+    assert (json.loads(line)["findings"][0]["summary"], line[-1]) == (report.findings[0].summary, "\n")
+
+
 @pytest.mark.parametrize(("content", "said"), [("[]", "not a preflight report"), ('{"schema": 99}', "upgrade")])
 def test_what_is_no_report(tmp_path, content, said):
     (tmp_path / "r.json").write_text(content)

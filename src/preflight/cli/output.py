@@ -20,7 +20,7 @@ from preflight.job.inputs import UsageError
 from preflight.job.options import Flag
 from preflight.render import changes_text, files, formats, text
 from preflight.render.escaping import printable
-from preflight.report.model import Content, ExitCode, Report, encodable, indented_json
+from preflight.report.model import Content, ExitCode, Report, encodable, json_text
 from preflight.report.timeline import Change
 
 Format = Literal["text", "json", "prometheus", "html"]
@@ -34,7 +34,7 @@ def print_text(content: Text, stderr: bool = False) -> None:
 
 def print_answer(answer: Content, form: TextOrJson, as_text: Callable[[Content], Text]) -> None:
     if form == "json":
-        print_document(indented_json(encodable(answer)))
+        print_document(json_text(encodable(answer)))
     else:
         print_text(as_text(answer))
 

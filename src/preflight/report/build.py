@@ -29,7 +29,7 @@ def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> R
     exit_code = _exit_code(verdict)
     if job.need and checked:
         exit_code = ExitCode.OK if len(good) >= job.need else exit_code or ExitCode.FAILED
-    return Report(
+    report = Report(
         schema=SCHEMA,
         version=VERSION,
         verdict=verdict,
@@ -54,6 +54,8 @@ def build_report(job: Job, facts: Facts, started: datetime, seconds: float) -> R
         measurements=facts.measurements,
         launch=LaunchSummary(job.launch.launcher, job.launch.read, bool(job.seating)) if job.launch else None,
     )
+    cluster.forget()
+    return report
 
 
 def with_findings(report: Report, findings: list[Finding]) -> Report:

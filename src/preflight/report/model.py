@@ -18,7 +18,8 @@ from preflight.job.understood import Reading
 Content = TypeVar("Content", bound=Struct)
 
 SCHEMA = 1
-_MAX_REPORT_BYTES = 2 << 30  # a node with eight GPUs takes 70 kB
+_MAX_REPORT_BYTES = 2 << 30  # a node with eight GPUs takes 40 kB
+_MOST_BYTES_TO_INDENT = 32 << 20  # nobody reads more by eye, and indenting nearly doubles it
 
 
 class ExitCode(IntEnum):
@@ -87,7 +88,7 @@ class Report(Struct, kw_only=True):
         return Facts({host: node.facts for host, node in self.nodes.items()}, self.measurements)
 
     def to_json(self) -> str:
-        return indented_json(self)
+        return json_text(self)
 
 
 def encodable(record: Content) -> Content:
@@ -100,8 +101,13 @@ def encodable(record: Content) -> Content:
     return record
 
 
-def indented_json(content: Struct) -> str:
-    return msgspec.json.format(msgspec.json.encode(content), indent=1).decode() + "\n"
+def json_text(content: Struct) -> str:
+    encoded = bytearray()
+    msgspec.json.Encoder().encode_into(content, encoded)
+    if len(encoded) <= _MOST_BYTES_TO_INDENT:
+        encoded[:] = msgspec.json.format(encoded, indent=1)
+    encoded += b"\n"
+    return encoded.decode()
 
 
 class _Header(Struct):

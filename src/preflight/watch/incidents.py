@@ -17,7 +17,7 @@ from preflight.history import store as history
 from preflight.job.inputs import UsageError
 from preflight.render.files import is_stream
 from preflight.report.inspection import Inspection
-from preflight.report.model import encodable, indented_json
+from preflight.report.model import encodable, json_text
 from preflight.report.timeline import Incident
 from preflight.watch.process import Output
 from preflight.watch.settings import WatchOptions
@@ -71,7 +71,7 @@ class IncidentLog:
         name = f"preflight-stall-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-attempt{attempt}-"
         try:
             folder = Path(tempfile.mkdtemp(prefix=name, dir=parent.absolute()))
-            (folder / "inspection.json").write_text(indented_json(encodable(inspection)), encoding="utf-8")
+            (folder / "inspection.json").write_text(json_text(encodable(inspection)), encoding="utf-8")
             gap = f"\n[{output.dropped_lines} lines left out]\n".encode() if output.dropped_lines else b""
             (folder / "output.log").write_bytes(output.head + gap + output.tail)
             (folder / "dumps").mkdir()
