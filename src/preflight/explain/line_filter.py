@@ -4,8 +4,9 @@ Each block is searched for all cues at once, and only lines with a cue cost any 
 templates with other numbers, so there one line of each shape (the line without its hexadecimal digits) stands for all.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import compress, count
 
@@ -16,6 +17,7 @@ Reader = Callable[[int, bytes, list[bytes]], int]
 Search = Callable[[bytes], list[int]]
 
 BLOCK_BYTES = 1 << 18
+_BLOCKS_AHEAD = 4
 _LINES_AHEAD = 200  # enough for a traceback and the steps after it
 _BYTES_AHEAD = 1 << 14
 _OVERLAP_BYTES = 1000
@@ -43,12 +45,10 @@ class LineFilter:
         readings: Counter[int] = Counter()  # by the hash of a shape, which may itself be huge
         worn_out: set[int] = set()
         number = 1
-        for block, ahead in _blocks(chunks):
+        for block, ahead, starts in self._searched(chunks):
             if len(readings) > _REMEMBERED_SHAPES:
                 readings, worn_out = Counter(), set()
-            if b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
-                block = block.replace(b"\r\n", b"\n").removesuffix(b"\r").replace(b"\r", b"\r\n")
-            text = _Repeating(block, self._search, worn_out) if _repeats(block) else _Varied(block, self._search)
+            text = _Varied(block, starts.result()) if starts else _Repeating(block, self._search, worn_out)
             for line, place in text.cued():
                 if (shape := hash(_shape(line))) not in worn_out:
                     readings[shape] += 1 + len(line) // _BYTES_PER_READING
@@ -59,6 +59,18 @@ class LineFilter:
                         worn_out.add(shape)
             number += text.lines_before(text.end) + (ahead is not None)
 
+    def _searched(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes | None, Future[list[int]] | None]]:
+        """Blocks that don't repeat themselves are searched while earlier ones are read: a search needs no GIL."""
+        waiting: deque[tuple[bytes, bytes | None, Future[list[int]] | None]] = deque()
+        with ThreadPoolExecutor(1) as searcher:
+            for block, ahead in _blocks(chunks):
+                if b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
+                    block = block.replace(b"\r\n", b"\n").removesuffix(b"\r").replace(b"\r", b"\r\n")
+                waiting.append((block, ahead, None if _repeats(block) else searcher.submit(self._search, block)))
+                if len(waiting) > _BLOCKS_AHEAD:
+                    yield waiting.popleft()
+            yield from waiting
+
     def _search(self, text: bytes) -> list[int]:
         """Where its cues start."""
         return [start for _, start, _ in self._matcher.find_matches_as_indexes(text.lower())]
@@ -67,8 +79,8 @@ class LineFilter:
 class _Varied:
     """A block that is searched whole, and never split. Places are offsets, and are asked about in their order."""
 
-    def __init__(self, block: bytes, search: Search) -> None:
-        self._block, self._starts, self.end = block, search(block), len(block)
+    def __init__(self, block: bytes, starts: list[int]) -> None:
+        self._block, self._starts, self.end = block, starts, len(block)
         self._redrawn = b"\r" in block
         self._counted = self._lines = 0
 
@@ -104,8 +116,8 @@ class _Repeating:
             return
         self._lines = self._block.split(b"\n")
         example_of = dict(zip(self._shapes, self._lines, strict=True))
-        examples = _Varied(b"\n".join(example_of[shape] for shape in fresh), self._search)
-        if wanted := {_shape(line) for line, _ in examples.cued()}:
+        examples = b"\n".join(example_of[shape] for shape in fresh)
+        if wanted := {_shape(line) for line, _ in _Varied(examples, self._search(examples)).cued()}:
             for index in compress(count(), map(wanted.__contains__, self._shapes)):
                 yield self._lines[index], index
 
