@@ -15,7 +15,7 @@ from preflight.explain.live.diagnose import diagnose
 from preflight.explain.live.jobs import jobs_among
 from preflight.render.inspection import render
 from preflight.report.inspection import add_job, inspection_of
-from preflight.report.model import indented_json
+from preflight.report.model import json_text
 from tests.explain.dumps import Recorded
 from tests.lab.cluster import PREFLIGHT, Lab
 from tests.live import jobs, seen
@@ -79,7 +79,7 @@ def simulated():
     inspection = inspection_of(diagnose(job))
     add_job(inspection, job, {})
     Console(file=io.StringIO()).print(render(inspection), soft_wrap=True)
-    indented_json(inspection)
+    json_text(inspection)
     assert inspection.ranks == [7777]
     print(f"16,384 simulated ranks, grouped, judged and printed: {time.perf_counter() - started:.1f} s")
 

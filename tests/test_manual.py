@@ -1,6 +1,7 @@
 """The manual's commands, run as they are written, and its links."""
 
 import asyncio
+import importlib
 import json
 import re
 import shutil
@@ -240,3 +241,9 @@ def test_the_api_works_inside_an_event_loop():
         return preflight.check(via="false")
 
     assert asyncio.run(notebook()).findings[0].summary.startswith("cannot log in")
+
+
+@pytest.mark.parametrize("name", re.findall(r"-m (benchmarks\.\w+)", (ROOT / "Makefile").read_text()))
+def test_each_benchmark_can_be_imported(name):
+    """They take too long to be run here."""
+    assert importlib.import_module(name).__doc__
