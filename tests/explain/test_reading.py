@@ -15,7 +15,7 @@ from preflight.explain.diagnose import explain_logs
 from preflight.explain.files import read_logs
 from preflight.explain.line_filter import BLOCK_BYTES
 from preflight.job.inputs import UsageError
-from preflight.report.model import indented_json
+from preflight.report.model import json_text
 from tests.explain.test_causes import CASES
 from tests.explain.test_watchdog import wait
 
@@ -125,4 +125,4 @@ def test_spliced_and_damaged_logs_never_crash_it():
         log = b"".join(piece[chance.randrange(20) : chance.randrange(400)] for piece in chance.sample(pieces, 8))
         explanation = explain_logs([("log", [log])])
         assert all(1 <= each.line <= log.count(b"\n") + 1 for each in explanation.evidence)
-        assert json.loads(indented_json(explanation))["cause"] == explanation.cause
+        assert json.loads(json_text(explanation))["cause"] == explanation.cause
