@@ -38,9 +38,9 @@ def soft_roce():
         for run in range(RUNS):
             mine += ours(lab, hosts)
             theirs.append(ib_write_bw(lab, *hosts[:: (-1) ** run]))
-            print(mine, theirs, file=sys.stderr)
-        mine, theirs = statistics.median(mine), statistics.median(theirs)
-        print(f"| Soft-RoCE | {mine:.1f} Mb/s | {theirs:.1f} Mb/s | {mine / theirs:.2f} |", flush=True)
+        cells = (f"{statistics.median(each):.1f} Mb/s ({min(each):.0f} to {max(each):.0f})" for each in (mine, theirs))
+        ratio = statistics.median(mine) / statistics.median(theirs)
+        print(f"| Soft-RoCE | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
 
 
 def simulated(*names):

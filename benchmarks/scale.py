@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from preflight.cli.app import _OBJECTS_BETWEEN_COLLECTIONS
+from preflight.cli.app import _COLLECTOR_THRESHOLDS
 from preflight.render import text
 from tests.coordinator.large_cluster import PLANTED, LargeCluster, problems
 from tests.lab.cluster import PREFLIGHT, Lab, missing
@@ -39,7 +39,7 @@ def real():
 
 def check_simulated(count):
     """CPU time, since the waits are jumped over. The simulated agents' own work is in it, and so is their memory."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # as the command does
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)  # as the command does
     cluster, started = LargeCluster(count), time.process_time()
     report = cluster.check()
     printed, saved = text.render(report).plain, report.to_json()

@@ -5,11 +5,11 @@ import sys
 
 from preflight.cli import stopping
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and facts are many objects, and hardly any garbage
+_COLLECTOR_THRESHOLDS = (100_000, 10, 100)  # imports and facts are many objects, and hardly any garbage
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
     with stopping.on_signals():
         from preflight.cli.commands import exit_code_of  # only now: the imports take long enough for a Ctrl-C
 

@@ -68,7 +68,8 @@ def bandwidth(cluster: Cluster, nodes: list[Node]) -> Iterator[Finding]:
         return
     if len(proof.all_ranks) == 1:
         raise Skip("one rank sends nothing")
-    best = max((run for run in cluster.measurements.rounds if run.passed and run.hosts == proof.hosts), key=peak)
+    hosts = proof.hosts
+    best = max((run for run in cluster.measurements.rounds if run.hosts == hosts and run.passed), key=peak)
     table = [
         {"size": size(bytes_), "algbw GB/s": round(algbw, 3), "busbw GB/s": round(busbw, 3)}
         for bytes_, algbw, busbw in rounds.bandwidths(best)
