@@ -30,7 +30,7 @@ def gpus():
 @pytest.fixture
 def check(gpus, tmp_path):
     """In a network namespace of its own where we may have one; a lone node talks only to itself either way."""
-    private = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    private = ["unshare", "--net", Path(__file__).with_name("private")]
     prefix = private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else []
 
     def run(*arguments, save_as=None, env=None, verb="check"):
