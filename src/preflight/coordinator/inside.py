@@ -30,6 +30,7 @@ from preflight.report.build import build_report
 from preflight.report.model import Report
 from preflight.transport.bundle import Bundle
 from preflight.transport.inside import Caller, Door, RankTransport
+from preflight.transport.waiting import within
 
 _CHECK_SECONDS = 60
 _QUIET_SECONDS = 5  # without a new rank, before an incomplete group is checked
@@ -60,7 +61,7 @@ class Usher:
     async def _keep_looking(self) -> None:
         while True:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _GLANCE_SECONDS)
+                await within(self._changed.wait(), _GLANCE_SECONDS)
             await asyncio.sleep(_BATCH_SECONDS)
             self._changed.clear()
             for check in {check for check in self._checks.values() if check.done()}:

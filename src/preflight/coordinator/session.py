@@ -10,6 +10,7 @@ import msgspec
 from preflight.agent.records.wire import FROZEN_AFTER_BEATS, HEARTBEAT, HEARTBEAT_SECONDS, Record, Trouble, encode
 from preflight.facts import Failure, NodeFacts
 from preflight.transport.channel import Channel, NodeError
+from preflight.transport.waiting import within
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Session:
         waiting = self._waiting[number] = asyncio.get_running_loop().create_future()
         self._channel.send(encode({"id": number, "request": request}))
         try:
-            reply = await asyncio.wait_for(waiting, _REQUEST_SECONDS)
+            reply = await within(waiting, _REQUEST_SECONDS)
             if reply.error is not None:
                 raise NoAnswer(reply.error)
             return msgspec.json.decode(reply.result, type=answer)

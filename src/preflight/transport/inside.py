@@ -22,6 +22,7 @@ from preflight.job.hosts import Host
 from preflight.transport.bundle import Bundle
 from preflight.transport.channel import Channel, NodeError, Transport
 from preflight.transport.sockets import SocketChannel
+from preflight.transport.waiting import within
 
 _START_SECONDS = 30
 _DEAD_AFTER_MILLISECONDS = 10_000  # or a restarted job would meet the ranks of a node that lost its power
@@ -80,7 +81,7 @@ class Door:
 
     async def _welcome(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError):
-            first = await asyncio.wait_for(self._shake_hands(reader, writer), CONNECT_SECONDS)
+            first = await within(self._shake_hands(reader, writer), CONNECT_SECONDS)
             word, _, key = first.decode().strip().partition(" ")
             if word == watch.AGENT and key in self._expected:
                 self._expected[key].set_result((reader, writer))
@@ -120,7 +121,7 @@ class RankTransport(Transport):
     async def start(self, host: Host, facts: NodeFacts) -> Channel:
         facts.reached = True
         try:
-            channel = await asyncio.wait_for(self._start(self._callers[host.label]), _START_SECONDS)
+            channel = await within(self._start(self._callers[host.label]), _START_SECONDS)
         except (OSError, asyncio.TimeoutError):
             raise NodeError("start", "its first rank could not start it") from None
         facts.started = True

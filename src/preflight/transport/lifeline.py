@@ -8,6 +8,7 @@ from collections.abc import Callable
 from preflight.agent.bootstrap import MARK
 from preflight.agent.records.wire import FROZEN_AFTER_BEATS, HEARTBEAT_SECONDS
 from preflight.facts import Failure
+from preflight.transport.waiting import within
 
 # A word may land in the middle of any other output.
 WORD = re.compile(re.escape(MARK.encode()) + rb"([^\n]{0,300})\n")
@@ -70,5 +71,5 @@ async def wait_a_beat(changed: asyncio.Event, done: Callable[[], object]) -> boo
             await changed.wait()
 
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(wait(), HEARTBEAT_SECONDS)
+        await within(wait(), HEARTBEAT_SECONDS)
     return bool(done())

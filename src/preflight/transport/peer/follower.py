@@ -27,6 +27,7 @@ from preflight.transport.peer.messages import (
 )
 from preflight.transport.peer.roster import Instance
 from preflight.transport.via import ViaTransport
+from preflight.transport.waiting import within
 
 _RETRY_SECONDS = 0.25
 _SILENCE_SECONDS = 600  # on top of the wait for the others; the leader sends heartbeats while it checks
@@ -47,7 +48,7 @@ async def reach_leader(peers: Peers, seconds: float) -> tuple[asyncio.StreamRead
     while time.monotonic() < deadline:
         try:
             connecting = asyncio.open_connection(peers.address, peers.meeting_port, limit=MAX_LINE_BYTES)
-            reader, writer = await asyncio.wait_for(connecting, messages.HANDSHAKE_SECONDS)
+            reader, writer = await within(connecting, messages.HANDSHAKE_SECONDS)
         except (OSError, UnicodeError, asyncio.TimeoutError):  # a pod's name resolves only once it runs
             await asyncio.sleep(_RETRY_SECONDS)
             continue
@@ -109,7 +110,7 @@ class Follower:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, seconds: float
     ) -> tuple[bytes, ReportFollows]:
         relaying = None
-        while line := await asyncio.wait_for(reader.readline(), seconds):
+        while line := await within(reader.readline(), seconds):
             message = messages.parse(line)
             if isinstance(message, Start) and not relaying:
                 relaying = asyncio.ensure_future(self._run_agent(writer))
@@ -118,7 +119,7 @@ class Follower:
             elif isinstance(message, End) and self._agent:
                 self._agent.end_input()
             elif isinstance(message, ReportFollows) and message.size <= _MAX_REPORT_BYTES:
-                return await asyncio.wait_for(reader.readexactly(message.size), seconds), message
+                return await within(reader.readexactly(message.size), seconds), message
             elif message is None and self._agent:
                 self._agent.send(self._vetted(line))
         raise EOFError

@@ -21,6 +21,7 @@ from preflight.transport.peer.follower import leader_at
 from preflight.transport.peer.messages import End, Ended, Greeting, Hello, Ping, ReportFollows, Start, Started, Welcome
 from preflight.transport.peer.roster import Instance
 from preflight.transport.via import ViaTransport
+from preflight.transport.waiting import within
 
 _LAST_CALL_SECONDS = 15  # for the rest, once MIN of MIN:MAX have come, or once it is clear that the job cannot start
 _START_BEATS = 500  # the follower has its own, shorter deadlines
@@ -197,7 +198,7 @@ class _Follower(Channel):
     async def drop_unless_it_answers(self) -> None:
         self.ping()
         try:
-            await asyncio.wait_for(self._answered.wait(), messages.HANDSHAKE_SECONDS / 2)
+            await within(self._answered.wait(), messages.HANDSHAKE_SECONDS / 2)
         except asyncio.TimeoutError:
             self._writer.close()
             self.finished.set()
@@ -207,7 +208,7 @@ class _Follower(Channel):
         self.send(report)
         self._writer.close()
         with contextlib.suppress(OSError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._writer.wait_closed(), _DELIVERY_SECONDS)
+            await within(self._writer.wait_closed(), _DELIVERY_SECONDS)
 
     async def _pump(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -13,6 +13,7 @@ from msgspec import Struct
 from preflight.agent.tcp import proof
 from preflight.facts import Failure
 from preflight.transport.peer.roster import Instance
+from preflight.transport.waiting import within
 
 TOKEN_VARIABLE = "PREFLIGHT_TOKEN"
 PROTOCOL = 2
@@ -84,7 +85,7 @@ def parse(line: bytes) -> Message | None:
 async def receive(reader: asyncio.StreamReader) -> Message | None:
     """In a handshake. None for silence or garbage."""
     try:
-        return parse(await asyncio.wait_for(reader.readline(), HANDSHAKE_SECONDS))
+        return parse(await within(reader.readline(), HANDSHAKE_SECONDS))
     except (ValueError, OSError, asyncio.TimeoutError):
         return None
 

@@ -8,6 +8,7 @@ import socket
 from asyncio.subprocess import DEVNULL, PIPE
 
 from preflight.agent import tcp
+from preflight.transport.waiting import within
 
 _ASKING_SECONDS = 10
 
@@ -29,7 +30,7 @@ async def _srun_ports() -> range:
     except OSError:
         return range(0)
     try:
-        said, _ = await asyncio.wait_for(asking.communicate(), _ASKING_SECONDS)
+        said, _ = await within(asking.communicate(), _ASKING_SECONDS)
     except asyncio.TimeoutError:
         return range(0)
     finally:

@@ -19,6 +19,7 @@ from preflight.transport.script import shell_script
 from preflight.transport.slurm.ports import listen_as_srun_does
 from preflight.transport.slurm.step import SrunStep
 from preflight.transport.sockets import SocketChannel, own_ips
+from preflight.transport.waiting import within
 
 _HELLO_SECONDS = 10
 _BEATS_PER_OURS = 10
@@ -105,7 +106,7 @@ class SlurmTransport(Transport):
         """We prove ourselves first, because an agent tries several addresses, and some may be a stranger's."""
         writer.write(tcp.proof(self._token, "coordinator") + b"\n")
         try:
-            host, proof = (await asyncio.wait_for(reader.readline(), _HELLO_SECONDS)).decode().split()
+            host, proof = (await within(reader.readline(), _HELLO_SECONDS)).decode().split()
         except (ValueError, OSError, asyncio.TimeoutError):
             host = proof = ""
         if (
