@@ -1,13 +1,14 @@
 """What is made of sightings that the lab can't stage."""
 
 import asyncio
+import itertools
 import json
 import socket
 import threading
 
 import pytest
 
-from preflight.agent.live import ras
+from preflight.agent.live import find, procfs, ras
 from preflight.agent.records.live import AskRas, Frame, Launches
 from preflight.explain.live.diagnose import diagnose
 from preflight.explain.live.jobs import jobs_among
@@ -42,6 +43,18 @@ def test_ranks_without_numbers_of_their_own():
     assert numbers(b=spawned(2), a=spawned(0)) == [([(0, "a", 10), (1, "a", 11), (4, "b", 10), (5, "b", 11)], 6)]
     lightning = [process(10), process(11, parent=10, LOCAL_RANK=1, NODE_RANK=1, WORLD_SIZE=4, MASTER_PORT=1)]
     assert numbers(b=lightning) == [([(2, "b", 10), (3, "b", 11)], 4)]
+
+
+def test_ranks_are_counted_in_the_order_of_their_starts_however_slowly_they_are_read(monkeypatch):
+    none = 1 << 22  # no process has a higher number
+    starts = {none + 1: 10.01, none + 2: 10.0, none + 3: 10.0, none + 4: 10.01}
+    ranks = [procfs.Process(pid, "python", "S", none + 9, False, 0, 0, 2, start, 0) for pid, start in starts.items()]
+    clock = itertools.count(100, 0.03)
+    monkeypatch.setattr(find, "processes", lambda: ranks)
+    monkeypatch.setattr(procfs, "backends", lambda _: ["gloo"])
+    monkeypatch.setattr(find.time, "clock_gettime", lambda _: next(clock))
+    (job,) = jobs_among({"a": next(find.find_ranks())})
+    assert [rank.process.pid - none for rank in job.ranks] == [2, 3, 1, 4]
 
 
 @pytest.mark.parametrize("counters", [True, False])

@@ -36,11 +36,12 @@ def find_ranks() -> Iterator[list[RankProcess]]:
     ]
     details = dict(zip((process.pid for process in likely), in_time(_details, likely, _SECONDS_TO_READ)))
     found = {}
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)  # once: ages give the order of starts, which may be one tick apart
     for process in likely:
         env, program, has_torch = details[process.pid] or (None, "", False)
         numbered = env and any(name in env for name in _NUMBERS) and ("RANK" in env or has_torch)
         if (backends[process.pid] or numbered) and "PREFLIGHT_START" not in (env or ()):  # that marks our own
-            found[process.pid] = _described(process, backends[process.pid], env, program)
+            found[process.pid] = _described(process, backends[process.pid], env, program, now)
     yield _without_helpers(found, everyone)
 
 
@@ -59,7 +60,9 @@ def _details(process: Process) -> tuple[dict[str, str] | None, str, bool]:
     return env, os.path.basename(next(scripts, "")), "libtorch" in (sysfs.text(folder, "maps") or "")
 
 
-def _described(process: Process, backends: list[str], env: dict[str, str] | None, program: str) -> RankProcess:
+def _described(
+    process: Process, backends: list[str], env: dict[str, str] | None, program: str, now: float
+) -> RankProcess:
     status = sysfs.fields(f"/proc/{process.pid}/status")
     user = status.get("Uid", "?").split()[0]
     with contextlib.suppress(KeyError, ValueError):
@@ -70,7 +73,7 @@ def _described(process: Process, backends: list[str], env: dict[str, str] | None
         process.pid,
         process.parent,
         user,
-        round(time.clock_gettime(time.CLOCK_BOOTTIME) - process.started, 2),
+        round(now - process.started, 2),
         backends,
         env,
         program,
