@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import compress, count
+from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -25,6 +26,12 @@ _BYTES_PER_READING = 1000  # a huge line counts as many
 _REMEMBERED_SHAPES = 100_000
 _SAMPLED_LINES = 64
 _NUMBERS = b"0123456789abcdef"
+
+
+class _Block(NamedTuple):
+    text: bytes
+    ahead: bytes | None  # the lines after it; None for a piece of a huge line, and at the end
+    cue_starts: Future[list[int]] | None  # None if it repeats itself, and so isn't searched whole
 
 
 @cache
@@ -59,14 +66,14 @@ class LineFilter:
                         worn_out.add(shape)
             number += text.lines_before(text.end) + (ahead is not None)
 
-    def _searched(self, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes | None, Future[list[int]] | None]]:
+    def _searched(self, chunks: Iterable[bytes]) -> Iterator[_Block]:
         """Blocks that don't repeat themselves are searched while earlier ones are read: a search needs no GIL."""
-        waiting: deque[tuple[bytes, bytes | None, Future[list[int]] | None]] = deque()
+        waiting: deque[_Block] = deque()
         with ThreadPoolExecutor(1) as searcher:
             for block, ahead in _blocks(chunks):
                 if b"\r" in block:  # each drawing of a progress bar is a line, but keeps its line's number
                     block = block.replace(b"\r\n", b"\n").removesuffix(b"\r").replace(b"\r", b"\r\n")
-                waiting.append((block, ahead, None if _repeats(block) else searcher.submit(self._search, block)))
+                waiting.append(_Block(block, ahead, None if _repeats(block) else searcher.submit(self._search, block)))
                 if len(waiting) > _BLOCKS_AHEAD:
                     yield waiting.popleft()
             yield from waiting

@@ -1,11 +1,13 @@
 """What every transport provides."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 
 from preflight.agent.records.wire import MAX_LINE_BYTES
 from preflight.facts import AgentFault, Failure, LoginFault, NodeFacts
 from preflight.job.hosts import Host
+from preflight.transport.waiting import within
 
 
 class NodeError(Exception):
@@ -42,9 +44,8 @@ class Channel(ABC):
         """Once `output` has."""
 
     async def wait(self, seconds: float) -> None:
-        waiting = asyncio.ensure_future(self.finished.wait())
-        await asyncio.wait([waiting], timeout=seconds)
-        waiting.cancel()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await within(self.finished.wait(), seconds)
 
 
 class Transport(ABC):

@@ -16,7 +16,7 @@ _SLACK_SECONDS, _CLOCK_RATES_DIFFER = 2, 1.001
 
 class Footprint:
     def __init__(self, mark: dict[str, str], plan: Plan, env: Mapping[str, str]) -> None:
-        self.mark = mark
+        self._mark = mark
         self.slurm_job = env.get("SLURM_JOB_ID") if plan.access.transport == "slurm" else None
         self.may_be_unmarked = plan.launch.opaque or plan.launch.in_container
         self._since: float | None = None
@@ -27,7 +27,7 @@ class Footprint:
 
     def now(self) -> Attempts:
         age = (time.monotonic() - (self._since or 0)) * _CLOCK_RATES_DIFFER + _SLACK_SECONDS
-        return Attempts(self.mark[MARK], sorted(self._logins), age, self.slurm_job, self.may_be_unmarked)
+        return Attempts(self._mark[MARK], sorted(self._logins), age, self.slurm_job, self.may_be_unmarked)
 
     async def follow(self, pid: int) -> None:
         """ssh passes on no variable of ours, but sshd tells the command which connection it came by."""
