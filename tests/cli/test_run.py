@@ -93,7 +93,8 @@ def test_unknown_starts_unless_strict_and_a_dry_run_never_does(lab):
 
 def test_two_ranks_on_one_gpu_are_refused(lab):
     done = lab(1, ONE_GPU).run_on("n1", *RUN, "--", "torchrun", "--standalone", "--nproc_per_node=2", "train.py")
-    assert (done.returncode, done.stdout, "2 ranks, 1 GPU" in done.stderr) == (125, "", True), done
+    assert (done.returncode, done.stdout) == (125, ""), done
+    assert "the job was not started: 2 ranks, 1 GPU" in done.stderr.splitlines()[-1]
 
 
 def test_torchrun_on_two_nodes_without_ssh(training_lab):

@@ -75,3 +75,12 @@ def test_a_nodes_text_cannot_drive_the_terminal():
     scene = Scene()
     scene.last.failure = Failure("died", "\x1b[2J[bold]x\x9b\r")
     assert "\\x1b[2J[bold]x\\x9b\\r" in text.render(scene.report()).plain
+    assert "\\x1b[2J[bold]x\\x9b\\r" in scene.report().because
+
+
+def test_a_refusal_tells_its_first_failure_in_words_and_the_others_by_id():
+    scene = Scene(2, nproc_per_node=5)
+    assert scene.report().because == ": 5 ranks, 4 GPUs: NCCL needs a GPU for each rank (gpu.ranks on n[1-2])"
+    scene.last.nvml.gpus[0].remap_failed = True
+    assert scene.report().because.endswith(" (gpu.remap on n2); gpu.ranks failed too")
+    assert Scene().report().because == ""

@@ -15,11 +15,11 @@ from rich.text import Text
 
 from preflight.analysis.findings import Status
 from preflight.cli.streams import complain
+from preflight.escaping import printable
 from preflight.history import store as history
 from preflight.job.inputs import UsageError
 from preflight.job.options import Flag
 from preflight.render import changes_text, files, formats, text
-from preflight.render.escaping import printable
 from preflight.report.model import Content, ExitCode, Report, encodable, json_text
 from preflight.report.timeline import Change
 

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any, TextIO
 
-from preflight.render.escaping import printable
+from preflight.escaping import printable
 
 
 class UnfailingFile(io.FileIO):

@@ -5,10 +5,10 @@ import syslog
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from preflight.escaping import printable
 from preflight.gate.run import Outcome
 from preflight.gate.settings import Kind, Settings
 from preflight.gate.verdict import Standing
-from preflight.render.escaping import printable
 
 # Not 1 or 2, with which Python exits if it can't start us: the shipped hook fails a Prolog for this status alone.
 PROLOG_FAILED = 10

@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from preflight.render.escaping import printable
+from preflight.escaping import printable
 
 
 class GateError(Exception):

@@ -7,9 +7,9 @@ from typing import get_args
 from rich.text import Text
 
 from preflight.analysis.findings import Status
+from preflight.escaping import printable
 from preflight.job.hosts import fold
 from preflight.render import text
-from preflight.render.escaping import printable
 from preflight.render.terminal import INDENT, ending, heading, moment, paragraphs, spelled_checks
 from preflight.report.model import Report
 from preflight.report.timeline import Change, ChangeKind, Diff, Place

@@ -6,11 +6,11 @@ from msgspec import structs
 from rich.text import Text
 
 from preflight.analysis.findings import Status
+from preflight.escaping import printable
 from preflight.explain.causes import ADVICE
 from preflight.explain.model import Evidence, Explanation, Waiters
 from preflight.job.hosts import fold, fold_numbers
 from preflight.job.seating import ranks_named
-from preflight.render.escaping import printable
 from preflight.render.paths import from_here
 from preflight.render.terminal import (
     INDENT,

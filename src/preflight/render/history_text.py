@@ -8,9 +8,9 @@ from itertools import groupby
 from rich.text import Text
 
 from preflight.analysis.findings import Blame, Status
+from preflight.escaping import printable
 from preflight.job.hosts import fold
 from preflight.render.changes_text import fault_lines, where
-from preflight.render.escaping import printable
 from preflight.render.terminal import INDENT, LOOKS, moment, paragraphs, spelled_checks, verdict_line
 from preflight.report.timeline import Episode, History, Incident
 from preflight.units import count

@@ -7,10 +7,10 @@ import jinja2
 from markupsafe import Markup
 
 from preflight.analysis.findings import Finding, Status
+from preflight.escaping import printable
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
 from preflight.render import burn_plots, heat_maps, text, tree
-from preflight.render.escaping import printable
 from preflight.render.terminal import LOOKS, moment
 from preflight.report.model import Report
 

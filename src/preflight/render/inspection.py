@@ -7,10 +7,10 @@ from rich.text import Text
 
 from preflight.agent.records.live import Frame
 from preflight.analysis.findings import Status
+from preflight.escaping import printable
 from preflight.explain.collectives.frames import own_frame, spelled
 from preflight.job.hosts import fold
 from preflight.job.seating import ranks_named
-from preflight.render.escaping import printable
 from preflight.render.explanation import cause_and_fix, culprit
 from preflight.render.paths import from_home
 from preflight.render.terminal import INDENT, details, heading, paragraphs, verdict_line

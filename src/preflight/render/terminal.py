@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from rich.text import Text
 
 from preflight.analysis.findings import Status
-from preflight.render.escaping import printable
+from preflight.escaping import printable
 from preflight.units import count
 
 LOOKS = {

@@ -7,10 +7,10 @@ from typing import Any
 from rich.text import Text
 
 from preflight.analysis.findings import Finding, Status
+from preflight.escaping import printable
 from preflight.job.environment import assignment
 from preflight.job.hosts import fold
 from preflight.render import ranking
-from preflight.render.escaping import printable
 from preflight.render.launch import job_in_words, what_is_assumed, what_is_unchecked
 from preflight.render.terminal import INDENT, LOOKS, aligned, ending, heading, paragraphs, spelled_checks, verdict_line
 from preflight.report.model import Report

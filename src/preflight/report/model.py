@@ -10,7 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from preflight.analysis.findings import Finding, Link, Status
+from preflight.escaping import printable
 from preflight.facts import Facts, Measurements, NodeFacts
+from preflight.job.hosts import fold
 from preflight.job.inputs import UsageError, read_text
 from preflight.job.spec import Backend, Job
 from preflight.job.understood import Reading
@@ -80,8 +82,12 @@ class Report(Struct, kw_only=True):
     @property
     def because(self) -> str:
         """The end of a line that says that the job doesn't run. With --quiet it may be the only one."""
-        failed = dict.fromkeys(finding.check for finding in self.findings if finding.status is Status.FAIL)
-        return f": {', '.join(failed)} failed" if failed else ""
+        if not (failures := [finding for finding in self.findings if finding.status is Status.FAIL]):
+            return ""
+        first, (check, *others) = failures[0], dict.fromkeys(finding.check for finding in failures)
+        where = f" on {fold(first.hosts)}" if first.hosts else ""
+        more = f"; {', '.join(others)} failed too" if others else ""
+        return printable(f": {first.summary} ({check}{where}){more}")
 
     @property
     def facts(self) -> Facts:
