@@ -48,7 +48,8 @@ class Mishap:
         """A failure of the attempt's own nodes or links outweighs what their ranks made of it. Gives those nodes."""
         used = set(hosts)
         failures = [each for each in findings if each.status is Status.FAIL and _concerns(each, used)]
-        broken = [host for host in hosts if any(each.blame is NODE and host in each.hosts for each in failures)]
+        blamed = {host for each in failures if each.blame is NODE for host in each.hosts}
+        broken = [host for host in hosts if host in blamed]
         if failures and not self.is_confirmed:
             first, told = min(failures, key=lambda each: each.blame is not NODE), self.explanation
             if told.blame not in ("node", "link") and self.returncode is not None:

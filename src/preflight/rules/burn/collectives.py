@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from preflight.analysis.burn import Burnt, devices_of, thirds
 from preflight.analysis.findings import JOB, LINK, NODE, Finding, Skip, Status, fail, warn
@@ -32,7 +33,7 @@ def collectives(node: Node) -> Iterator[Finding]:
     def fine() -> str:
         if not (members := [device.state for device in devices_of(node) if device.state.collectives.runs]):
             raise Skip("it had no other rank to run them with")
-        if any(state.collectives.wrong for state in members) or _breakdowns(node):
+        if any(state.collectives.wrong for state in members) or node.name in _broken_down(cluster):
             raise Skip("moot after the fault of another node")
         return f"right on {members[0].world_size} ranks{', and steady' if _pace(cluster) else ''}"
 
@@ -75,28 +76,42 @@ def _wrong(device: Burnt) -> Finding | None:
     return fail(LINK if node.cluster.multi_node else JOB, summary, _FIND_THE_LINK, evidence=evidence, hosts=[node.name])
 
 
-def _breakdowns(node: Node) -> list[Breakdown]:
-    run = node.cluster.measurements.burn
-    return [each for each in run.breakdowns if node.name in each.hosts] if run else []
+class _BrokenDown(NamedTuple):
+    last: Breakdown
+    alone: bool  # also with no other node in its group
+    # Of the group with which it first broke down:
+    some_work_alone: bool
+    all_work_alone: bool
+
+
+@remembered
+def _broken_down(cluster: Cluster) -> dict[str, _BrokenDown]:
+    """By host."""
+    breakdowns = cluster.measurements.burn.breakdowns if cluster.measurements.burn else []
+    last = {host: each for each in breakdowns for host in each.hosts}
+    alone = {each.hosts[0] for each in breakdowns if len(each.hosts) == 1}
+    working = {node.name for node in cluster.nodes} - alone
+    found: dict[str, _BrokenDown] = {}
+    for each in breakdowns:
+        some_work, all_work = not alone.issuperset(each.hosts), working.issuperset(each.hosts)
+        for host in each.hosts:
+            found.setdefault(host, _BrokenDown(last[host], host in alone, some_work, all_work))
+    return found
 
 
 def _broke_down(node: Node) -> Finding | None:
-    run, own = node.cluster.measurements.burn, _breakdowns(node)
-    if not (run and own):
+    if not (own := _broken_down(node.cluster).get(node.name)):
         return None
-    alone = {each.hosts[0] for each in run.breakdowns if len(each.hosts) == 1}
-    evidence = {"after": duration(own[-1].after_seconds), "error": own[-1].detail.partition("\n")[0][:300]}
-    some_work_alone = not alone.issuperset(own[0].hosts)
-    if node.name in alone and some_work_alone:
+    evidence = {"after": duration(own.last.after_seconds), "error": own.last.detail.partition("\n")[0][:300]}
+    if own.alone and own.some_work_alone:
         fix = "drain the node, and have the links between its GPUs checked"
         summary = "its own collectives fail under load, where other nodes' work"
         return fail(NODE, summary, fix, evidence=evidence, hosts=[node.name])
-    if node.name in alone:
+    if own.alone:
         fix = "run preflight check on it, which tries NCCL's paths one by one"
         summary = "collectives fail under load, even within one node"
         return fail(JOB, summary, fix, evidence=evidence, hosts=[node.name])
-    all_alive = all(node.cluster.all_nodes[host].alive for host in own[0].hosts)
-    if all_alive and alone.isdisjoint(own[0].hosts) and not _is_explained(node.cluster):
+    if own.all_work_alone and not _is_explained(node.cluster):
         summary = "collectives between the nodes failed under load, although each node kept working"
         return fail(LINK, summary, _FIND_THE_LINK, evidence=evidence, hosts=[node.name])
     return None
