@@ -46,12 +46,14 @@ def guard(*, peer_timeout: float | None = None, skip: str | Iterable[str] = (), 
 def agree_on_a_coordinator(seat: Seat, given_store: Any) -> tuple[Ticket, object]:
     """The first rank to reach the job's store starts one. That store must be kept until the job has it too."""
     options = json.loads(os.environ[VARIABLE].removeprefix(GUARDED))
-    store = given_store or _open_store(seat, patience(seat, options.get("peer_timeout")))
+    # torch may leave a store's file behind when ranks close it together, and does when they are stopped.
+    own_file = f"{seat.file}.preflight" if seat.file else None
+    store = given_store or _open_store(seat, own_file, patience(seat, options.get("peer_timeout")))
     seat.store_is_up = bool(seat.master)
     agent, deadline = Bundle({}), time.monotonic() + CONNECT_SECONDS
     for key in map("preflight/{}".format, itertools.count()):  # a restarted job's store still has the old ones
         if is_first := store.add(f"{key}/asked", 1) == 1:
-            store.set(key, summon(tcp.bind(0), options))
+            store.set(key, summon(tcp.bind(0), options, own_file=own_file))
         store.wait([key], timedelta(seconds=CONNECT_SECONDS))
         ticket = ticket_for(store.get(key).decode(), agent)
         with contextlib.suppress(ConnectionError), connect(ticket):
@@ -61,11 +63,11 @@ def agree_on_a_coordinator(seat: Seat, given_store: Any) -> tuple[Ticket, object
     raise ConnectionError("it cannot reach the rank that coordinates")
 
 
-def _open_store(seat: Seat, seconds: float) -> Any:
+def _open_store(seat: Seat, file: str | None, seconds: float) -> Any:
     from torch.distributed import FileStore, TCPStore
 
-    if seat.file:
-        return FileStore(f"{seat.file}.preflight", seat.world_size)
+    if file:
+        return FileStore(file, seat.world_size)
     listens = seat.rank == 0 and not seat.store_is_up
     if not listens:
         _wait_for_the_master(seat, seconds)

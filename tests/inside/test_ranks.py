@@ -209,6 +209,13 @@ def test_guard_needs_no_command_in_front(pair):
 def test_guard_under_other_launchers(pair, variables, program):
     result = launch(pair, rank(pair, "n1", f"GUARD=60 {variables}", program), guarded=True)
     assert (trained(result), result.err.count("seen from inside: 1 node, 2 ranks")) == ([0, 1], 1), result
+    assert not list(pair.folder.glob("meet?*"))  # torch sometimes leaves the job's own file
+
+
+def test_guard_leaves_no_file_when_it_stops_a_job_that_meets_in_one(pair):
+    variables = "GUARD=60 SPAWN=2 URL=file://$PWD/meet GLOO_SOCKET_IFNAME=ib7"
+    result = launch(pair, rank(pair, "n1", variables), guarded=True)
+    assert (trained(result), "the job was stopped: " in result.err) == ([], True), result
     assert not list(pair.folder.glob("meet*"))
 
 

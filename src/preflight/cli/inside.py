@@ -100,6 +100,9 @@ async def _stay_with_the_job(summons: Summons, brief: Brief) -> None:
     await asyncio.wait([serving, ending], return_when=asyncio.FIRST_COMPLETED)
     if serving.done():
         serving.result()
+    if summons.own_file:
+        with contextlib.suppress(OSError):
+            os.unlink(summons.own_file)
 
 
 async def _end_of(pid: int) -> None:

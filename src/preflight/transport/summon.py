@@ -27,16 +27,17 @@ class Summons:
     token: str
     job_pid: int
     brief: object  # what `cli.inside` is to check, and where it reports
+    own_file: str | None  # to remove when the job has ended
 
 
-def summon(listener: socket.socket, brief: object, mark: Mapping[str, str] = {}) -> str:
+def summon(listener: socket.socket, brief: object, mark: Mapping[str, str] = {}, own_file: str | None = None) -> str:
     """Returns an invitation, which may cross the network: with PREFLIGHT_TOKEN set, it is no use by itself.
 
     With the `mark` of a watched job in its environment, it is ended with each attempt.
     """
     invitation = Ticket(listener.getsockname()[1], secrets.token_hex(16), "", tuple(own_ips()))
     with listener, tempfile.TemporaryFile() as handed:
-        pickle.dump(Summons(listener.fileno(), _token_for(invitation), os.getpid(), brief), handed)
+        pickle.dump(Summons(listener.fileno(), _token_for(invitation), os.getpid(), brief, own_file), handed)
         handed.seek(0)
         subprocess.run(
             [sys.executable, "-c", _PROGRAM],
