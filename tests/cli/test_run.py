@@ -91,8 +91,9 @@ def test_unknown_starts_unless_strict_and_a_dry_run_never_does(lab):
     assert [cluster.run(*RUN, *words).returncode for words in (["--", "no-such-program"], [])] == [2, 2]
 
 
-def test_two_ranks_on_one_gpu_are_refused(lab):
-    done = lab(1, ONE_GPU).run_on("n1", *RUN, "--", "torchrun", "--standalone", "--nproc_per_node=2", "train.py")
+def test_two_ranks_on_one_gpu_are_refused(training_lab):
+    cluster = training_lab(1, ONE_GPU)
+    done = cluster.run_on("n1", *RUN, "--", "torchrun", "--standalone", "--nproc_per_node=2", "train.py")
     assert (done.returncode, done.stdout) == (125, ""), done
     assert "the job was not started: 2 ranks, 1 GPU" in done.stderr.splitlines()[-1]
 
