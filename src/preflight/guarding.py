@@ -53,7 +53,7 @@ def agree_on_a_coordinator(seat: Seat, given_store: Any) -> tuple[Ticket, object
     agent, deadline = Bundle({}), time.monotonic() + CONNECT_SECONDS
     for key in map("preflight/{}".format, itertools.count()):  # a restarted job's store still has the old ones
         if is_first := store.add(f"{key}/asked", 1) == 1:
-            store.set(key, summon(tcp.bind(0), options, own_file=own_file))
+            store.set(key, summon(tcp.bind(0), options, own_file=own_file).invitation)
         store.wait([key], timedelta(seconds=CONNECT_SECONDS))
         ticket = ticket_for(store.get(key).decode(), agent)
         with contextlib.suppress(ConnectionError), connect(ticket):

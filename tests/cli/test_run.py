@@ -304,7 +304,24 @@ def test_srun_behind_and_in_front(training_lab):
 
 def test_spares_do_not_excuse_a_bad_host_that_the_command_names(lab):
     launch = ("mpirun", "--allow-run-as-root", "-H", "n1,n99", "true")
-    assert lab(1).run(*RUN, "--smoke", "off", "--need", 1, "--", *launch).returncode == 125
+    done = lab(1).run(*RUN, "--smoke", "off", "--need", 1, "--", *launch)
+    assert (done.returncode, done.stderr.endswith("(node.reachable on n99)\n")) == (125, True), done
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "last_words"),
+    [
+        (["--strict", "--python", "/usr/bin/python3"], 125, "the job was not started"),
+        (["--smoke", "off"], 126, "Exec format error"),
+        (["--smoke", "off", "--watch"], 126, "Exec format error"),
+    ],
+)
+def test_no_ranks_are_missed_of_a_job_that_was_never_started(lab, flags, code, last_words):
+    cluster = lab(0)
+    (cluster.folder / "garbled").write_bytes(b"\0")
+    (cluster.folder / "garbled").chmod(0o755)
+    done = cluster.run(*RUN, *flags, "--inside", "on", "--", "./garbled")
+    assert (done.returncode, done.stderr.endswith(f"{last_words}\n")) == (code, True), done
 
 
 def test_the_first_timeout_to_end_ends_the_check_and_blames_no_node(lab):

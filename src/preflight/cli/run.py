@@ -107,6 +107,8 @@ def run(
     say = complain if speaks else lambda _: None
     if result is ExitCode.FAILED or (result is ExitCode.UNKNOWN and options.strict):
         say(f"the job was not started{report.because if report else ''}")
+        if sequel:
+            sequel.call_off()
         raise typer.Exit(REFUSED)
     if result is ExitCode.UNKNOWN:
         say(f"not everything could be checked; the job {'would start' if dry_run else 'starts'} all the same")
@@ -114,13 +116,18 @@ def run(
         say("--restarts has no effect where preflight is started on every node; restarting is left to the platform")
     if dry_run:
         return
-    if not (sequel and watching.watch):
-        _become(command, env)
-    from preflight.cli.watching import watch
-    from preflight.watch.supervisor import WatchedJob
+    try:
+        if not (sequel and watching.watch):
+            _become(command, env)
+        from preflight.cli.watching import watch
+        from preflight.watch.supervisor import WatchedJob
 
-    job = WatchedJob(sequel.plan, command, env, watching, mark, inside != "off", speaks)
-    raise typer.Exit(watch(job, sequel, output_options, report, invitation))
+        job = WatchedJob(sequel.plan, command, env, watching, mark, inside != "off", speaks)
+        raise typer.Exit(watch(job, sequel, output_options, report, invitation))
+    except CannotRun:
+        if sequel:
+            sequel.call_off()
+        raise
 
 
 def _refuse_idle_options(context: typer.Context, watching: WatchOptions) -> None:

@@ -22,7 +22,7 @@ from preflight.report.amend import may_yet_pass, with_failures_open
 from preflight.report.model import ExitCode, Report
 from preflight.transport.bundle import Bundle
 from preflight.transport.slurm.ports import listen_as_srun_does
-from preflight.transport.summon import summon, ticket_for
+from preflight.transport.summon import Summoned, summon, ticket_for
 
 _SCRIPT_BYTES = 1 << 20
 
@@ -33,6 +33,7 @@ class Sequel:
     ) -> None:
         assert plan.job.launch
         self._mark = mark
+        self._summoned: Summoned | None = None
         self._launch, self._command, self._output = plan.job.launch, command, output
         self._follows = inside == "on" or (inside == "auto" and self._launch.read != "fully")
         self.plan = dataclasses.replace(plan, job=structs.replace(plan.job, inside_follows=self._follows))
@@ -69,6 +70,11 @@ class Sequel:
             return {}
         return hooked(env, str(ticket_for(invitation, Bundle(self.plan.access.site_executables))))
 
+    def call_off(self) -> None:
+        """For a job that is not started after all, or its ranks would be reported as missing."""
+        if self._summoned:
+            self._summoned.dismiss()
+
     def _summon(self, earlier: Report | None) -> str:
         plan = self.plan
         if self._launch.in_container and not self._output.quiet:
@@ -76,7 +82,8 @@ class Sequel:
         under_slurm = self._launch.launcher == "srun" or "SLURM_JOB_ID" in os.environ
         listener = asyncio.run(listen_as_srun_does()) if under_slurm else tcp.bind(0)
         brief = Brief(plan.job, plan.peer_timeout, earlier, self._output, plan.access.site_executables)
-        return summon(listener, brief, self._mark)
+        self._summoned = summon(listener, brief, self._mark)
+        return self._summoned.invitation
 
     def _spells(self, name: str) -> bool:
         """Whether the command has this word, or a script that it names does."""

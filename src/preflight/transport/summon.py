@@ -1,9 +1,11 @@
 """Starting the coordinator for a check from inside. It runs beside this process, and ends with it."""
 
+import contextlib
 import dataclasses
 import os
 import pickle
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -30,26 +32,40 @@ class Summons:
     own_file: str | None  # to remove when the job has ended
 
 
-def summon(listener: socket.socket, brief: object, mark: Mapping[str, str] = {}, own_file: str | None = None) -> str:
-    """Returns an invitation, which may cross the network: with PREFLIGHT_TOKEN set, it is no use by itself.
+@dataclasses.dataclass(frozen=True)
+class Summoned:
+    invitation: str  # it may cross the network: with PREFLIGHT_TOKEN set, it is no use by itself
+    process_group: int
 
-    With the `mark` of a watched job in its environment, it is ended with each attempt.
-    """
+    def dismiss(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process_group, signal.SIGKILL)
+
+
+def summon(
+    listener: socket.socket, brief: object, mark: Mapping[str, str] = {}, own_file: str | None = None
+) -> Summoned:
+    """With the `mark` of a watched job in its environment, it is ended with each attempt."""
     invitation = Ticket(listener.getsockname()[1], secrets.token_hex(16), "", tuple(own_ips()))
     with listener, tempfile.TemporaryFile() as handed:
         pickle.dump(Summons(listener.fileno(), _token_for(invitation), os.getpid(), brief, own_file), handed)
         handed.seek(0)
-        subprocess.run(
+        forking = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM],
             stdin=handed,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
             env={name: value for name, value in os.environ.items() if name != VARIABLE} | dict(mark),
             start_new_session=True,
-            timeout=_FORK_SECONDS,
-            check=True,
         )
-    return str(invitation)
+    summoned = Summoned(str(invitation), forking.pid)
+    try:
+        if forking.wait(_FORK_SECONDS):
+            raise subprocess.CalledProcessError(forking.returncode, sys.executable)
+    except BaseException:
+        summoned.dismiss()
+        raise
+    return summoned
 
 
 def ticket_for(invitation: str, agent: Bundle) -> Ticket:
