@@ -54,6 +54,7 @@ def test_no_output_replaces_an_input_a_history_or_another_output(options, tmp_pa
 
 @pytest.mark.parametrize("command", ["check {}", "run {} -- true"])
 @pytest.mark.parametrize("option", ["--profile", "--env-file", "--ssh-config", "--identity"])
+@pytest.mark.slow
 def test_a_check_spares_the_files_that_its_options_name(command, option, tmp_path):
     (tmp_path / "input").write_text('extends="pcie-ethernet"')
     done = preflight(*command.format(f"--via false {option} input --bad-hosts input").split(), cwd=tmp_path)

@@ -157,6 +157,7 @@ def test_diff_exits_as_diff_does(tmp_path):
         ("show r.json --history no/h", "cannot write no/h"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_usage_is_one_line_and_changes_no_file(arguments, said, tmp_path):
     (tmp_path / "r.json").write_text(report_at(0).to_json())
     history.record(tmp_path / "h", report_at(0))

@@ -31,6 +31,7 @@ def preflight(*arguments, cwd=None):
         (["--no-such-flag"], "--no-such-flag"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_usage_is_one_line_and_exit_2(arguments, said, tmp_path):
     # Should a guard fail, this reaches no host.
     done = preflight("check", "--via", "false", *arguments, cwd=tmp_path)
@@ -68,6 +69,7 @@ def test_every_help_has_an_example():
         ("check --skip smoke,gpu.rem", "smoke,gpu.remap"),
     ],
 )
+@pytest.mark.slow
 def test_shell_completion(typed, offered):
     env = {
         "_PREFLIGHT_COMPLETE": "complete_bash",

@@ -185,6 +185,7 @@ def test_a_logs_names_are_matched_with_the_users():
     assert labels_of(["gpu1.example.org", "gpu2", "10.0.0.4", "other"], hosts, None) == hosts[:2]
 
 
+@pytest.mark.slow
 def test_a_dump_may_take_longer_than_a_stack(tmp_path):
     rank = "import time; from preflight.hook import window as w; w._dump = lambda: time.sleep(2.2) or b'3\\ndump'"
     rank += "; w.open_window(); print(flush=True); open(0).read()"
